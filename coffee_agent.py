@@ -1,0 +1,89 @@
+"""A coffee order that a model can only take in the right order: python -m coffee_agent demo
+
+The dict is the diagram. Each action gets a copy of the order and returns what changed; its
+signature is the schema, and its docstring is what the model reads.
+
+Part of coffee-agents 0.1.0. SPDX-License-Identifier: Apache-2.0
+"""
+
+from typing import Annotated, Literal
+
+from dict_machine import START, Input, Machine, Refusal, State
+from machine_commands import run
+
+__all__ = ["MACHINE", "main"]
+
+GRAPH = {
+    START: ["take_order"],
+    "take_order": ["add_modifier", "pay", "cancel"],
+    "add_modifier": ["add_modifier", "pay", "cancel"],
+    "pay": ["fulfill"],
+    "fulfill": [],
+    "cancel": [],
+}
+
+CUP_PRICE = 5.00
+MODIFIER_PRICE = 1.00
+
+
+def take_order(
+    order: State,
+    item: Annotated[str, Input("the drink, such as latte")],
+    qty: Annotated[int, Input(minimum=1, maximum=100)] = 1,
+) -> State:
+    """Start an order, at 5.00 a cup."""
+    return {"stage": "ordered", "item": item, "qty": qty, "modifiers": [], "total": CUP_PRICE * qty}
+
+
+def add_modifier(order: State, modifier: Literal["extra_shot", "oat_milk", "syrup"]) -> State:
+    """Add one modifier to the order, for 1.00."""
+    return {"modifiers": [*order["modifiers"], modifier], "total": order["total"] + MODIFIER_PRICE}
+
+
+def pay(
+    order: State,
+    amount: Annotated[float, Input("at least the total", maximum=1_000_000_000, suggest="total")],
+) -> State:
+    """Pay for the order, in whole cents. Any excess comes back as change."""
+    if round(amount, 2) != amount:
+        raise Refusal(f"{amount} is not a whole number of cents.")
+    if amount < order["total"]:
+        raise Refusal(f"{amount:.2f} is too little. The total is {order['total']:.2f}.")
+    return {"stage": "paid", "paid_amount": amount, "change": round(amount - order["total"], 2)}
+
+
+def fulfill(order: State) -> State:
+    """Hand over the drinks."""
+    return {"stage": "fulfilled"}
+
+
+def cancel(order: State) -> State:
+    """Cancel an order that has not been paid."""
+    return {"stage": "cancelled"}
+
+
+MACHINE = Machine(
+    "coffee-agent",
+    GRAPH,
+    [take_order, add_modifier, pay, fulfill, cancel],
+    irreversible={"pay"},
+    description="Take a coffee order: the drink, any modifiers, payment, then hand it over.",
+)
+
+
+def main() -> None:
+    run(
+        MACHINE,
+        demo=[
+            ("pay", {"amount": 5}),  # Refused: nothing is ordered yet.
+            ("take_order", {"item": "latte"}),
+            ("add_modifier", {"modifier": "oat_milk"}),
+            ("pay", {"amount": 5}),  # Refused: the oat milk costs extra.
+            ("pay", {"amount": 10}),
+            ("fulfill", {}),
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()
