@@ -1,0 +1,61 @@
+"""What every test shares: a home folder of its own, and seeded property tests."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import coffee_agent
+import triage_agent
+
+pytest.register_assert_rewrite("support")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the fault tests at full size")
+
+
+@pytest.fixture
+def full(request):
+    """Whether to run the long form of a fault test."""
+    return request.config.getoption("--full")
+
+
+@pytest.fixture(autouse=True)
+def private_home(tmp_path_factory, monkeypatch):
+    """Keep the developer's own stores, keys and colour settings out of every test."""
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("USERPROFILE", str(home))
+    ours = ("COFFEE_AGENT_", "TRIAGE_AGENT_", "AGENT_NEED_COFFEE_", "THEODOSIA_", "LEDGER_KEY")
+    for name in list(os.environ):
+        if name.startswith(ours) or name in ("NO_COLOR", "FORCE_COLOR"):
+            monkeypatch.delenv(name)
+    return home
+
+
+@pytest.fixture
+def home(tmp_path):
+    """A folder for a store. It does not exist yet, and its name needs quoting in a URI."""
+    return tmp_path / "my störe #1%20"
+
+
+@pytest.fixture
+def coffee(home):
+    with coffee_agent.MACHINE.open(home) as gate:
+        yield gate
+
+
+@pytest.fixture
+def triage(home):
+    with triage_agent.MACHINE.open(home) as gate:
+        yield gate

@@ -1,0 +1,173 @@
+"""Real stdio servers, from source and vendored, under the SDK's client in both eras."""
+
+import json
+
+import pytest
+from mcp import MCPError
+from support import (
+    COFFEE,
+    ERAS,
+    NEW,
+    OLD,
+    ORDER,
+    TICKET,
+    TRIAGE,
+    bodies,
+    command,
+    serve,
+    verified,
+    walk,
+    wire,
+)
+
+
+@pytest.fixture(params=["source", "vendored"])
+def copy_of(request, tmp_path):
+    def copy_of(agent):
+        if request.param == "source":
+            return agent
+        command(agent, "vendor", "-o", tmp_path / "one file.py")
+        return tmp_path / "one file.py"
+
+    return copy_of
+
+
+@pytest.mark.parametrize("era", ERAS)
+@pytest.mark.parametrize(("agent", "steps"), [(COFFEE, ORDER), (TRIAGE, TICKET)], ids=["c", "t"])
+def test_an_agent_runs_to_its_end_through_refusals_and_a_kill(copy_of, home, agent, steps, era):
+    agent = copy_of(agent)
+    with wire(agent, home) as doomed:
+        handle = walk(doomed, steps[:1])["session"]
+    with serve(agent, home, era) as client:
+        early = client.result("step", {"action": steps[-1][0], "session": handle})
+        assert early["structuredContent"]["error"] == "invalid_transition"
+        assert not early["isError"]
+        last = walk(client, steps[1:], handle)
+        assert (last["session"], last["valid_next_actions"]) == (handle, [])
+        assert client.call("get_session", session=handle)["status"] == "finished"
+        assert client.call("fork_at", sequence_id=1, session=handle)["error"] == "cannot_fork"
+        assert client.call("reset_session")["state"] == {"stage": "new"}
+    assert verified(home, last["receipt"])["ok"]
+
+
+def test_an_old_connection_has_a_current_session(copy_of, home):
+    with serve(copy_of(COFFEE), home, OLD) as client:
+        assert json.loads(client.read("theodosia://next")) == ["take_order"]
+        first, second = (client.step(*step) for step in ORDER[:2])
+        assert first["session"] == second["session"]
+        assert json.loads(client.read("theodosia://state")) == second["state"]
+        assert json.loads(client.read("theodosia://next")) == second["valid_next_actions"]
+        assert [item["seq"] for item in json.loads(client.read("theodosia://history"))] == [1, 2]
+        other = client.call("reset_session")["session"]
+        client.read(f"coffee-agent://sessions/{first['session']}/state")
+        assert client.call("get_session")["session"] == other
+        client.call("get_session", session=first["session"])
+        assert client.step("cancel")["session"] == first["session"]
+
+
+def test_a_new_request_stands_alone(copy_of, home):
+    with serve(copy_of(COFFEE), home, NEW) as client:
+        first, second = (client.step(*step) for step in ORDER[:2])
+        assert second["error"] == "invalid_transition" and second["session"] != first["session"]
+        assert "this is a new one" in second["next_hint"] and "get_session" in second["next_hint"]
+        listed = client.call("get_session")["sessions"]
+        assert [row["session"] for row in listed] == [second["session"], first["session"]]
+        assert client.call("fork_at", sequence_id=1)["state"] == first["state"]
+
+
+@pytest.mark.parametrize("era", ERAS)
+def test_the_server_describes_itself(copy_of, home, era):
+    with serve(copy_of(COFFEE), home, era) as client:
+        assert "valid_next_actions" in client.client.instructions
+        tools = client.ask("list_tools")["tools"]
+        text = json.dumps({"tools": tools}, separators=(",", ":"))
+        assert [tool["name"] for tool in tools] == [
+            "step",
+            "get_session",
+            "reset_session",
+            "fork_at",
+        ]
+        assert len(text) <= 4000 and "1 to 100" in text
+        assert not any(word in text for word in ("anyOf", "oneOf", "$ref", '"type":['))
+        assert [tool["annotations"]["readOnlyHint"] for tool in tools] == [
+            False,
+            True,
+            False,
+            False,
+        ]
+
+        listed = [resource["uri"] for resource in client.ask("list_resources")["resources"]]
+        graph, mermaid, dot = map(client.read, listed)
+        assert {"from": "pay", "to": "fulfill", "condition": None} in json.loads(graph)[
+            "transitions"
+        ]
+        assert "pay --> fulfill" in mermaid and '"pay" -> "fulfill"' in dot
+        assert client.read("theodosia://graph/dot") == dot
+
+        reply = walk(client, ORDER[:2])
+        templates = client.ask("list_resource_templates")["resourceTemplates"]
+        state, history = (client.read(t["uriTemplate"].format(**reply)) for t in templates)
+        assert json.loads(state) == reply["state"]
+        assert [item["action"] for item in json.loads(history)] == ["take_order", "add_modifier"]
+        for uri in "coffee-agent://sessions/s1/state", "coffee-agent://state", "other://graph":
+            with pytest.raises(MCPError, match="There is no"):
+                client.read(uri)
+        with pytest.raises(MCPError, match="The tools are step"):
+            client.call("_append")
+
+
+def test_strict_errors_marks_refusals(home):
+    with serve(COFFEE, home, NEW, "--strict-errors") as client:
+        assert client.result("step", {"action": "pay"})["isError"]
+        assert not client.result("step", {"action": "take_order", "item": "tea"})["isError"]
+
+
+def test_nothing_that_a_client_sends_ends_the_server(copy_of, home):
+    def step(arguments):
+        params = '{"name":"step","arguments":' + arguments + "}"
+        return client.send('{"jsonrpc":"2.0","id":1,"method":"tools/call","params":' + params + "}")
+
+    with wire(copy_of(COFFEE), home) as client:
+        for arguments in [
+            "{}",
+            '{"action":["pay"],"self":1}',
+            '{"action":"take_order","inputs":{"item":"tea","qty":NaN}}',
+            '{"action":"take_order","inputs":{"item":"tea","qty":' + "9" * 30 + "}}",
+            r'{"action":"take_order","inputs":"{\"item\":\"\\ud800\",\"\\udc00\":1}"}',
+            '{"action":"take_order","item":' + "[" * 100 + "]" * 100 + "}",
+            '{"action":"take_order","item":"' + "x" * 5_000_000 + '"}',
+            '{"action":"take_order","item":"tea","idempotency_key":{}}',
+        ]:
+            assert step(arguments)["result"]["structuredContent"]["error"] == "validation_failed"
+        for arguments in r'{"action":"\ud800"}', '{"item":' + "[" * 5000 + "]" * 5000 + "}", "7":
+            assert "error" in step(arguments)  # The SDK itself turns these away.
+        assert client.step(*ORDER[0], wait_for_previous=True)["state"]["item"] == "latte"
+    assert len(json.dumps(bodies(home))) < 10_000
+
+
+NOISY = """
+import os
+from dict_machine import START, Machine
+from machine_commands import run
+
+def shout(state):
+    print("in an action")
+    os.write(1, b"below Python\\n")
+    return {"stage": "heard"}
+
+def crash(state):
+    return {"x": 1 / 0}
+
+run(Machine("noisy", {START: ["shout"], "shout": ["crash"], "crash": []}, [shout, crash]))
+"""
+
+
+def test_an_action_that_prints_or_crashes_leaves_the_protocol_whole(tmp_path, home):
+    (tmp_path / "noisy.py").write_text(NOISY)
+    with wire(tmp_path / "noisy.py", home, PYTHONUNBUFFERED="") as client:
+        assert client.step("shout")["state"] == {"stage": "heard"}
+        result = client.result("step", {"action": "crash"})
+        assert result["isError"]
+        assert result["structuredContent"]["error_type"] == "ZeroDivisionError"
+        assert client.child.communicate()[0] == ""
+        assert client.child.returncode == 0
