@@ -1,0 +1,99 @@
+"""Ways to drive need_coffee's real commands, and events to feed them."""
+
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from support import ROOT, Wire, process
+
+SCRIPT = ROOT / "need_coffee.py"
+COMMAND = [sys.executable, str(SCRIPT)]
+
+
+def store_file():
+    return Path.home() / ".agent_need_coffee" / "coffee.sqlite3"
+
+
+def sql(statement, *values):
+    with closing(sqlite3.connect(store_file(), timeout=30, isolation_level=None)) as db:
+        return db.execute(statement, values).fetchall()
+
+
+def stored_bytes():
+    return b"".join(path.read_bytes() for path in store_file().parent.iterdir())
+
+
+def cli(*arguments, stdin=b"", status=0, command=COMMAND, **env):
+    """Run a command, and return its stdout and stderr."""
+    done = subprocess.run(
+        [*command, *map(str, arguments)],
+        input=stdin,
+        capture_output=True,
+        env=os.environ | {"PYTHONIOENCODING": "utf-8"} | env,
+        timeout=120,
+    )
+    assert done.returncode == status, done.stderr
+    assert b"Traceback" not in done.stderr
+    return done.stdout.decode(), done.stderr.decode()
+
+
+def jsonl(events):
+    return "".join(json.dumps(event) + "\n" for event in events).encode()
+
+
+def replay(events, **env):
+    output, _ = cli("replay", "-", "--json", stdin=jsonl(events), **env)
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def ok(tool, command, message="", **more):
+    call = {"tool_name": tool, "command": command, "message": message}
+    return {"event_type": "tool_call", **call, **more}
+
+
+def failed(tool, command, message="", **more):
+    return ok(tool, command, message, success=False, **more)
+
+
+class CoffeeWire(Wire):
+    def call(self, tool, /, **arguments):
+        result = self.result(f"coffee_{tool}", arguments)
+        assert result["isError"] == ("error" in result["structuredContent"])
+        return result["structuredContent"]
+
+
+@contextmanager
+def serving():
+    """A real server process behind bare pipes, so that a test can kill it in mid-call."""
+    with process(SCRIPT, "serve") as child:
+        yield CoffeeWire(child)
+
+
+def write_old_store():
+    """A store laid out as AgentNeedCoffee 0.2.0 leaves it: three failures, a break, two more."""
+    texts = "error_kind tool_name command message signature created_at payload"
+    numbers = "success tokens retries latency_ms"
+    columns = [
+        "id INTEGER PRIMARY KEY AUTOINCREMENT",
+        *(f"{name} TEXT NOT NULL" for name in ("agent_id", "run_id", "event_type")),
+        *(f"{name} INTEGER NOT NULL" for name in numbers.split()),
+        *(f"{name} TEXT NOT NULL" for name in texts.split()),
+    ]
+    store_file().parent.mkdir()
+    sql(f"CREATE TABLE events ({', '.join(columns)})")
+    sql("CREATE INDEX idx_events_run ON events (run_id, created_at)")
+    sql("CREATE TABLE breaks (id INTEGER PRIMARY KEY, agent_id, run_id, reason)")
+    sql("INSERT INTO breaks VALUES (1, 'bot', 'old', 'stuck on the lexer')")
+    history = [
+        *[("tool_error", 0, "make", "no rule", "no-rule")] * 3,
+        ("coffee_break", 1, "", "goal: mend the lexer, café", "coffee_break"),
+        *[("tool_error", 0, "make test", "bad token", "bad-token")] * 2,
+    ]
+    for second, (kind, success, *said) in enumerate(history):
+        values = "NULL, 'bot', 'old', ?, ?, 0, 0, 0, '', 'sh', ?, ?, ?, ?, '{}'"
+        moment = f"2024-03-01T10:00:0{second}.000000+00:00"
+        sql(f"INSERT INTO events VALUES ({values})", kind, success, *said, moment)

@@ -1,0 +1,278 @@
+"""The policy, through the real `replay`. Each answer is written as one character."""
+
+import json
+from datetime import datetime, timedelta
+
+import pytest
+from need_coffee_support import cli, failed, jsonl, ok, replay
+
+import need_coffee
+
+LETTERS = {
+    ("continue", "low"): ".",
+    ("continue_with_smaller_step", "medium"): "s",
+    ("backoff", "medium"): "b",
+    ("create_checkpoint", "medium"): "c",
+    ("create_checkpoint", "high"): "C",
+    ("compact_context", "high"): "X",
+    ("ask_human", "critical"): "H",
+}
+BUILD = failed("Bash", "cargo build", "linker `cc` not found")
+BREAK = {"event_type": "coffee_break", "message": "thinking it over"}
+PERSON = {"event_type": "user_message"}
+LIMITED = failed("fetch", "GET /orders", "HTTP 429")
+POLL = ok("Bash", "qstat 7", "7 render QUEUED")
+
+
+def edit(n):
+    return ok("Edit", json.dumps({"file": "lib.rs", "new": f"size = {n}"}), "Saved lib.rs")
+
+
+def read(n):
+    return ok("Read", f"src/mod_{n}.rs", f"fn part_{n}() {{}}")
+
+
+def rounds(count, make):
+    return [event for n in range(count) for event in make(n)]
+
+
+def every(seconds, events):
+    start = datetime(2026, 3, 1)
+    times = [(start + timedelta(seconds=seconds * n)).isoformat() for n in range(len(events))]
+    return [event | {"created_at": at} for event, at in zip(events, times, strict=True)]
+
+
+def failing(*messages):
+    return [failed("Bash", "./run", message) for message in messages]
+
+
+def noisy(template, *values):
+    return failing(*(template.format(value) for value in values)), ".sC"
+
+
+CASES = {
+    "the ladder": ([BUILD] * 6, ".sCCHH"),
+    "a signature is the identity": (
+        [failed("sh", f"try {n}", f"wording {n}", signature="no-db") for n in range(5)],
+        ".sCCH",
+    ),
+    "a type can mean failure": ([{"event_type": "model_error"}] * 3, ".sC"),
+    "letter case is no disguise": (
+        [{"event_type": "Tool_Error ", "tool_name": name} for name in ("sh", "Sh", " SH")],
+        ".sC",
+    ),
+    "late in a long run": (
+        rounds(150, lambda n: [read(n), edit(n)]) + [BUILD] * 5,
+        "." * 127 + "c" + "." * 172 + ".sCCH",
+    ),
+    "a cycle of two": ([read(1), read(2)] * 5, "....CCCCHH"),
+    "a cycle of fifteen": ([read(n) for n in range(15)] * 3, "." * 30 + "C" * 15),
+    "an edit and its undoing": ([edit(1), edit(2)] * 4, "." * 5 + "CCC"),
+    "one error, new spellings": (
+        [failed("sh", f"node --flag{n} a.js", "Cannot find module 'x'") for n in range(6)],
+        "..sCCH",
+    ),
+    "edits that change nothing": (rounds(7, lambda n: [edit(n), BUILD]), "." * 9 + "C.C.H"),
+    "edits that leave a script's output alone": (
+        rounds(5, lambda n: [edit(n), ok("sh", "python repro.py", "got 3, wanted 4")]),
+        "." * 9 + "C",
+    ),
+    "an exit code hidden by a pipe": (
+        rounds(5, lambda n: [edit(n), ok("sh", "pytest | tail", "2 failed")]),
+        "." * 9 + "C",
+    ),
+    "rephrasing a search": (
+        [failed("search", f"old stone bridge {w}", f"No page on {w}") for w in "abcd"],
+        "..sC",
+    ),
+    "many ways to one answer": (
+        [ok("search", f"query {n}", "the same long page " * 9) for n in range(6)],
+        ".....C",
+    ),
+    "reading is not progress": (rounds(3, lambda n: [BUILD, read(n)]), "..s.CC"),
+    "nor is planning": (rounds(3, lambda n: [ok("TodoWrite", str(n)), BUILD]), "...s.C"),
+    # Healthy runs
+    "errors that shrink": (
+        rounds(12, lambda n: [edit(n), failed("sh", "pytest", f"{12 - n} failed")]),
+        "." * 24,
+    ),
+    "a check that keeps passing": (
+        rounds(12, lambda n: [edit(n), ok("sh", "python check.py", "all passed")]),
+        "." * 24,
+    ),
+    "a failure that is mended each time": (
+        rounds(8, lambda n: [BUILD, edit(n), ok("Bash", "cargo build", "Finished")]),
+        "." * 24,
+    ),
+    "one change over many files": (
+        [ok("sh", f"mv m{n}.py lib/", "[finished, with no output] " * 5) for n in range(20)],
+        "." * 20,
+    ),
+    "one read, new data": ([ok("tail_log", "", f"row {n}") for n in range(20)], "." * 20),
+    "searches that find nothing": (
+        rounds(8, lambda n: [failed("sh", "grep -r TODO ."), edit(n)]),
+        "." * 16,
+    ),
+    "repeats far apart": (
+        rounds(4, lambda n: [ok("sh", "ls", "src"), *(read(25 * n + m) for m in range(25))]),
+        "." * 104,
+    ),
+    "a survey of failing tests": (
+        [failed("sh", f"python -m pytest -q t{n}.py", f"t{n} broke") for n in range(8)],
+        "..ssssss",
+    ),
+    "changed numbers": (failing("12 failed", "9 failed", "4 failed", "1 failed"), "..ss"),
+    "named files in /tmp": (failing(*(f"no /tmp/part{n}.csv" for n in range(4))), "..ss"),
+    "a change deep in long output": (
+        failing(*(f"{'x ' * 20_000}{n} left{' y' * 20_000}" for n in range(4))),
+        "..ss",
+    ),
+    # Noise
+    "times": noisy("2026-03-01T10:0{0}:00Z down at 10:0{0}:59", 1, 2, 3),
+    "durations": noisy("gave up after {}", "1.5s", "320 ms", "2m3s"),
+    "pids": noisy("worker pid={0} died; app[{0}]: bye", 4001, 4017, 4230),
+    "addresses": noisy("<Conn at 0x7f3a{0}c10> 127.0.0.1:5{0}", 1000, 2000, 3000),
+    "UUIDs": noisy("job {}e4567-e89b-12d3-a456-426614174000 lost", 123, 456, 789),
+    "temporary paths": noisy("cannot open /tmp/{}/in.txt", "tmpab_cd", "build-7Gq", "x9"),
+    "colours": noisy("\x1b[{}mdown\x1b[0m", 31, 33, "1;31"),
+    # Advice ends with its cause
+    "the call passes": ([BUILD] * 5 + [ok("Bash", "cargo build", "Finished")], ".sCCH."),
+    "the run moves on": ([BUILD] * 3 + [read(n) for n in range(6)], ".sCCCCC.."),
+    "a person speaks": ([BUILD] * 5 + [PERSON] + [BUILD] * 3, ".sCCH..sC"),
+    "new progress is reported": ([BUILD] * 3 + [{"message": "found the cause"}], ".sC."),
+    "old progress is not": ([BUILD, {"message": "working"}] * 4, "....s.CC"),
+    # Breaks
+    "two breaks": (([BUILD] * 3 + [BREAK]) * 2 + [BUILD] * 3, ".sC..sC..sH"),
+    "a break when blocked": ([BUILD] * 5 + [BREAK, BUILD], ".sCCH.H"),
+    "a break, then progress": ([BUILD] * 3 + [BREAK, edit(1), BUILD], ".sC..."),
+    # Waiting
+    "a rate limit lifts": ([LIMITED, ok("fetch", "GET /orders", "[]")], "b."),
+    "a rate limit never lifts": ([LIMITED] * 12, "b" * 11 + "H"),
+    "not rate limits": (
+        [
+            failed("gen", "api", "cannot generate", error_kind="generate_failed"),
+            ok("Read", "notes.txt", "429 means rate limit"),
+            failed("sh", "cc a.c", "a.c:429: oops"),
+            edit(1),
+            failed("sh", "pytest", "assert 200 == 429"),
+            failed("sh", "tsc", "Found 429 errors"),
+        ],
+        "......",
+    ),
+    "retries": ([ok("db", f"put {n}", "ok", retries=1) for n in range(3)] + [edit(1)], "..b."),
+    "a patient poll": (every(60, [POLL] * 40), "." * 40),
+    "a poll with no times": ([POLL] * 40, "." * 40),
+    "a frantic poll": (every(1, [POLL] * 31), "...." + "b" * 26 + "H"),
+    "a poll that never ends": (every(600, [POLL] * 101), "." * 100 + "H"),
+    "a poll flagged as failed": (every(60, [failed("job", "7", "still running")] * 9), "." * 9),
+    "sleep, then look": (every(1, [ok("sh", "sleep 30"), ok("sh", "ls out", "a")] * 9), "." * 18),
+    "a slow build is no poll": (every(300, [BUILD | {"latency_ms": 290_000}] * 3), ".sC"),
+    "nor is a failing test that says pending": (failing(*["1 failed, 2 pending"] * 3), ".sC"),
+    **{
+        f"a poll: {command}": (every(60, [failed("sh", command, message)] * 4), "....")
+        for command, message in [
+            ("kubectl get pods", "web-1 0/1 ContainerCreating"),
+            ("stack describe", "CREATE_IN_PROGRESS"),
+            ("./wait_for_db.sh", "down"),
+            ("sleep 5 && curl app", "Connection refused"),
+            ("job log 7", "(no output yet)"),
+        ]
+    },
+    **{
+        f"not waiting: {command}": (every(60, [failed("sh", command, message)] * 3), ".sC")
+        for command, message in [
+            ("psql", "Connection refused. Is the server running on that host?"),
+            ("go test", "panic: nil map. goroutine 1 [running]"),
+            ("npm run watch", "sh: tsc: not found"),
+            ("sleep 1; python a.py", "SyntaxError: bad"),
+            ("python b.py", "ImportError: cannot import name rate_limit"),
+        ]
+    },
+    # Context
+    "pressure, then a break": ([{"event_type": "context_pressure"}, BREAK, read(1)], "X.."),
+    "pressure passes": ([{"event_type": "context_pressure"}, *map(read, range(6))], "XXXXX.."),
+    "a full context": ([{"context_tokens": n} for n in (100_000, 170_000, 20_000)], ".X."),
+    "tokens add up": ([{"tokens": 79_999}, {"tokens": 1}, BREAK, {"tokens": 1}], ".X.."),
+    "unless the context is known": ([{"tokens": 50_000, "context_tokens": 60_000}] * 3, "..."),
+}
+
+
+@pytest.fixture(scope="module")
+def answers():
+    """Every case in one replay, interleaved, which also shows that runs do not mix."""
+    numbered = [
+        (n, event | {"run_id": name})
+        for name, (events, _) in CASES.items()
+        for n, event in enumerate(events)
+    ]
+    return replay(event for _, event in sorted(numbered, key=lambda pair: pair[0]))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_answers(name, answers):
+    letters = [LETTERS[a["action"], a["severity"]] for a in answers if a["run_id"] == name]
+    assert "".join(letters) == CASES[name][1]
+
+
+def test_an_answer_gives_the_status_and_the_evidence():
+    assert replay([BUILD] * 3)[-1] == {
+        "run_id": "default",
+        "action": "create_checkpoint",
+        "severity": "high",
+        "status": "stuck",
+        "reason": '"Bash cargo build" gave the same result 3 times with no progress between. '
+        'Quoted result: "linker `cc` not found"',
+    }
+
+
+def test_the_context_limit_is_a_setting():
+    events = [{"context_tokens": 170_000}, {"context_tokens": 800_000}]
+    answers = replay(events, AGENT_NEED_COFFEE_CONTEXT_LIMIT="1000000")
+    assert [answer["action"] for answer in answers] == ["continue", "compact_context"]
+    _, error = cli(
+        "replay", "-", stdin=jsonl(events), status=1, AGENT_NEED_COFFEE_CONTEXT_LIMIT="x"
+    )
+    assert "AGENT_NEED_COFFEE_CONTEXT_LIMIT must be a number" in error
+
+
+def fold(events):
+    run = need_coffee.new_run("agent", "run")
+    for given in events:
+        event = need_coffee.parse_event(json.dumps(given))
+        need_coffee.advance(run, event, need_coffee.observe(event))
+        yield run
+
+
+def test_the_cooldown_grows_to_a_cap():
+    cooldowns = [run["advice"]["cooldown_seconds"] for run in fold([LIMITED] * 6)]
+    assert cooldowns == [60, 120, 240, 480, 900, 900]
+
+
+@pytest.mark.parametrize(
+    ("message", "seconds"),
+    [
+        ("Retry-After: 7", 7),
+        ("Retry-After: 120 http/1.1", 120),
+        ('{"retry_after": 2.5}', 3),
+        ("try again in 20 minutes", 1200),
+        ("retry in 250ms", 1),
+        ("Retry-After: 2026-03-01", 60),
+    ],
+)
+def test_the_cooldown_obeys_the_service(message, seconds):
+    (run,) = fold([{"event_type": "rate_limit", "message": message}])
+    assert run["advice"]["cooldown_seconds"] == seconds
+
+
+def test_what_a_run_remembers_does_not_grow():
+    events = rounds(1000, lambda n: [read(n), failed("sh", f"./t{n}", f"case {n} broke")])
+    sizes = [len(json.dumps(run)) for run in fold(events)]
+    assert sizes[-1] < 1.05 * sizes[500]
+
+
+def test_no_text_makes_a_pattern_blow_up():
+    """A quadratic pattern would take hours over these, and the command would be stopped."""
+    units = [*"1a /.-:\x1b", "1.", "0x", "tmp/", "pid ", "sk-", "token=", "://a:", "\x1b["]
+    texts = [unit * (1_000_000 // len(unit)) for unit in units]
+    answers = replay(failed("sh", text[:50_000], text) for text in texts)
+    assert len(answers) == len(units)
