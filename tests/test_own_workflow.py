@@ -1,0 +1,212 @@
+"""What the author of a new workflow meets: types, guards, mistakes and edits."""
+
+import re
+from typing import Annotated, Literal
+
+import pytest
+from support import bodies, verified
+
+from dict_machine import START, Input, Machine, MachineError, Refusal
+
+
+def draft(state):
+    return {"words": 0}
+
+
+def publish(state):
+    return {"stage": "published"}
+
+
+def machine(graph=None, actions=(draft, publish), **options):
+    graph = graph or {START: ["draft"], "draft": ["publish"], "publish": []}
+    return Machine("blog", graph, actions, **options)
+
+
+def only(action):
+    return machine({START: [action.__name__], action.__name__: []}, [action])
+
+
+def guarded(guard):
+    return machine({START: ["draft"], "draft": [("publish", guard), "draft"], "publish": []})
+
+
+def everything(
+    state,
+    title: Annotated[str, Input("the headline", maximum=5)],
+    ratio: Annotated[float, Input(minimum=0, maximum=1)],
+    public: bool,
+    stars: Literal[1, 2, 3],
+    tags: Annotated[list[Literal["a_b", "c"]], Input(maximum=2)],
+    pages: int | None = None,
+):
+    return {"got": [title, ratio, public, stars, tags, pages]}
+
+
+def test_every_input_type_is_converted(home):
+    given = {"title": "Hi", "ratio": ".5", "public": "false", "stars": "2", "tags": '["A b"]'}
+    with only(everything).open(home) as gate:
+        schemas = gate.get_session()["next_action_schemas"]["everything"]
+        reply = gate.step("everything", given)
+    assert reply["state"]["got"] == ["Hi", 0.5, False, 2, ["a_b"], None]
+    assert schemas["title"] == {"type": "string", "description": "the headline", "maxLength": 5}
+    assert schemas["pages"] == {"type": "integer", "default": None}
+
+
+def test_every_input_type_is_checked(home):
+    given = {"title": "Too long", "ratio": 2, "public": 1, "stars": 4, "tags": ["d"], "pages": 1.5}
+    with only(everything).open(home) as gate:
+        assert gate.step("everything", given)["details"].keys() == given.keys()
+
+
+def long_enough(post):
+    """A post needs some words."""
+    return post["words"] > 0
+
+
+def embargoed(post):
+    raise Refusal(f"Only {post['words']} words so far.")
+
+
+@pytest.mark.parametrize(
+    ("guard", "why"), [(long_enough, "A post needs some words."), (embargoed, "Only 0 words")]
+)
+def test_a_guard_closes_its_edge_and_says_why(home, guard, why):
+    with guarded(guard).open(home) as gate:
+        assert gate.step("draft")["valid_next_actions"] == ["draft"]
+        reply = gate.step("publish")
+    assert (reply["error"], reply["guard"]) == ("invalid_transition", guard.__name__)
+    assert guard.__name__ in reply["message"] and why in reply["message"]
+
+
+def misspelt(post):
+    return post["wrods"] > 0
+
+
+def chatty(post):
+    return "not yet"
+
+
+@pytest.mark.parametrize(("guard", "kind"), [(misspelt, "KeyError"), (chatty, "TypeError")])
+def test_a_broken_guard_is_an_error_not_a_dead_end(home, guard, kind):
+    with guarded(guard).open(home) as gate:
+        assert f"'{guard.__name__}' on 'publish' raised {kind}" in gate.step("draft")["next_hint"]
+        reply = gate.step("publish")
+        assert (reply["error"], reply["error_type"]) == ("action_error", kind)
+        assert gate.get_session()["status"] == "open"
+
+
+@pytest.mark.parametrize(
+    ("graph", "message"),
+    [
+        ({"draft": ["pubish"], "publish": []}, "'pubish', which is not in the graph. Did you mean"),
+        ({"draft": []}, "The action 'publish' is not in the graph"),
+        ({"draft": ["print"], "print": [], "publish": []}, "'print' is in the graph, but not"),
+        ({"draft": [], "publish": []}, "'publish' can never be reached"),
+        ({"draft": ["publish"], "publish": ["draft"]}, "There is no way to finish"),
+        ({"draft": "publish", "publish": []}, "must lead to a list"),
+        ({"draft": [publish], "publish": []}, "an action's name in quotes"),
+        ({"draft": [("publish", lambda state: True)], "publish": []}, "def guard(state)"),
+        ({START: [], "draft": [], "publish": []}, "needs a first step"),
+    ],
+)
+def test_mistakes_in_a_graph_are_named(graph, message):
+    with pytest.raises(MachineError, match=re.escape(message)):
+        machine({START: ["draft"]} | graph)
+
+
+def test_a_misspelt_irreversible_action_is_named():
+    with pytest.raises(MachineError, match="Did you mean 'publish'"):
+        machine(irreversible={"publsh"})
+
+
+def untyped(state, title): ...
+def too_rich(state, meta: dict): ...
+def either(state, size: int | str): ...
+def stateless(): ...
+def unnamed(state, size: Annotated[int, Input(1, 100)]): ...
+def backwards(state, size: Annotated[int, Input(minimum=5, maximum=1)]): ...
+def endless(state, size: Annotated[float, Input(maximum=float("inf"))]): ...
+def forgetful(title: str): ...
+def misplaced(state, title: str = Input("the headline")): ...
+def bad_default(state, size: Literal["s", "m"] = "xl"): ...
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (untyped, "'title' of 'untyped' needs a type"),
+        (too_rich, "'meta' of 'too_rich' has the unsupported type dict"),
+        (either, "unsupported type int | str"),
+        (stateless, "def stateless(state"),
+        (forgetful, "def forgetful(state, title"),
+        *[(action, "an Input that is not like") for action in (unnamed, backwards, endless)],
+        (misplaced, "Use Annotated"),
+        (bad_default, "must be one of s, m"),
+    ],
+)
+def test_mistakes_in_a_signature_are_named(action, message):
+    with pytest.raises(MachineError, match=re.escape(message)):
+        only(action)
+
+
+LOOP = []
+LOOP.append(LOOP)
+
+
+@pytest.mark.parametrize(
+    "result", [None, [1], {"x": {1}}, {"x": float("nan")}, {"x": "\ud800"}, {"x": LOOP}], ids=ascii
+)
+def test_a_result_that_is_not_json_harms_nothing(home, result):
+    def act(state):
+        state["stage"] = "changed in place"
+        return result
+
+    with only(act).open(home) as gate:
+        assert gate.step("act")["error"] == "action_error"
+        assert gate.get_session()["state"] == {"stage": "new"}
+    assert verified(home)["ok"] and bodies(home)[0]["refused"]
+
+
+def test_an_irreversible_action_that_fails_warns_of_what_it_may_have_done(home):
+    def pay_out(state):
+        return {"at": object()}
+
+    risky = machine({START: ["pay_out"], "pay_out": []}, [pay_out], irreversible={"pay_out"})
+    with risky.open(home) as gate:
+        assert "may have acted" in gate.step("pay_out")["message"]
+
+
+def test_an_action_that_exits_is_an_error(home):
+    def act(state):
+        raise SystemExit("bye")
+
+    with only(act).open(home) as gate:
+        reply = gate.step("act")
+    assert (reply["error_type"], reply["error_message"]) == ("SystemExit", "bye")
+
+
+def test_a_session_that_an_edit_has_stranded_says_so(home):
+    with machine().open(home) as gate:
+        handle = gate.step("draft")["session"]
+    with only(publish).open(home) as gate:
+        reply = gate.step("publish", session=handle)
+        assert reply["error"] == "invalid_transition"
+        assert "The graph has changed" in reply["message"]
+        assert gate.get_session(handle)["state"]["words"] == 0
+
+
+def test_an_agents_own_tool_is_checked_and_recorded(home):
+    def start_post(gate, words: int):
+        gate.reset_session()
+        if words > 9:
+            raise Refusal("Too many.")
+        return gate.step("draft") | {"pages": 1 // words}
+
+    with machine().open(home) as gate:
+        assert gate.use(start_post, words="1", session="any")["pages"] == 1
+        assert gate.use(start_post)["details"] == {"words": "is required."}
+        assert gate.use(start_post, words=10)["message"] == "Too many."
+        assert gate.use(start_post, words=0)["error_type"] == "ZeroDivisionError"
+    # What it wrote before it failed is gone.
+    assert [entry["refused"] for entry in bodies(home)] == [False, False, True, True, True]
+    assert verified(home)["ok"]
