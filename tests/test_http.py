@@ -1,0 +1,102 @@
+"""One HTTP server, shared on loopback by many clients."""
+
+import http.client
+import json
+import sqlite3
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
+from threading import Barrier
+from urllib.parse import urlsplit
+
+import pytest
+from support import (
+    COFFEE,
+    ERAS,
+    HELLO,
+    NEW,
+    OLD,
+    ORDER,
+    bodies,
+    command,
+    connect,
+    serve_http,
+    store,
+    verified,
+    walk,
+)
+
+TOKEN = "a-long-secret-for-the-test"
+BEARER = {"Authorization": f"Bearer {TOKEN}"}
+
+
+def status_of(url, headers):
+    body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": HELLO})
+    usual = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
+    with closing(http.client.HTTPConnection("127.0.0.1", urlsplit(url).port)) as connection:
+        connection.request("POST", "/mcp", body, usual | headers)
+        return connection.getresponse().status
+
+
+def test_fifty_clients_finish_their_own_orders(home):
+    together = Barrier(50, timeout=120)
+
+    def customer(number):
+        era = ERAS[number % 2]
+        steps = [("take_order", {"item": f"drink {number}"}), *ORDER[1:]]
+        with connect(url, era) as client:
+            together.wait()
+            if era == NEW:
+                return walk(client, steps)
+            return [client.step(*step) for step in steps][-1]  # These never name their session.
+
+    with serve_http(COFFEE, home) as (url, _), ThreadPoolExecutor(50) as pool:
+        orders = list(pool.map(customer, range(50)))
+    assert [order["state"]["item"] for order in orders] == [f"drink {n}" for n in range(50)]
+    assert {order["state"]["stage"] for order in orders} == {"fulfilled"}
+    recorded = Counter(entry["session"] for entry in bodies(home))
+    assert recorded == {order["session"]: 4 for order in orders} and len(recorded) == 50
+    assert verified(home)["ok"]
+
+
+def test_a_client_that_waits_for_a_lock_holds_up_no_other(home):
+    with ExitStack() as stack:
+        url, _ = stack.enter_context(serve_http(COFFEE, home))
+        writer, reader = (stack.enter_context(connect(url, era)) for era in (OLD, NEW))
+        handle = walk(writer, ORDER[:1])["session"]
+        rival = stack.enter_context(closing(sqlite3.connect(store(home), isolation_level=None)))
+        rival.execute("BEGIN IMMEDIATE")
+        waiting = stack.enter_context(ThreadPoolExecutor()).submit(writer.step, "cancel")
+        wait([waiting], timeout=0.5)
+        assert reader.call("get_session", session=handle)["state"]["stage"] == "ordered"
+        assert not waiting.done()
+        rival.execute("COMMIT")
+        assert waiting.result()["state"]["stage"] == "cancelled"
+
+
+def test_a_token_does_not_replace_the_host_and_origin_checks(home):
+    flags = "--allow-host", "coffee.example"
+    with serve_http(COFFEE, home, *flags, COFFEE_AGENT_TOKEN=TOKEN) as (url, _):
+        assert status_of(url, BEARER) == 200
+        for offered in None, "Bearer", f"Bearer {TOKEN}x", f"Basic {TOKEN}", "Bearer é":
+            assert status_of(url, {"Authorization": offered} if offered else {}) == 401
+        assert status_of(url, BEARER | {"Host": "other.example"}) == 421
+        assert status_of(url, BEARER | {"Origin": "https://other.example"}) == 403
+        proxied = {"Host": "coffee.example", "Origin": "https://coffee.example"}
+        assert status_of(url, BEARER | proxied) == 200
+
+
+@pytest.mark.parametrize(
+    "flags", [("--host", "0.0.0.0"), ("--host", ""), ("--allow-host", "a.example")]
+)
+def test_nothing_beyond_loopback_is_served_without_a_token(flags):
+    done = command(COFFEE, "serve", "--transport", "http", "--port", 0, *flags, code=1)
+    assert "set COFFEE_AGENT_TOKEN" in done.stderr
+
+
+def test_a_port_in_use_is_one_line(home):
+    with serve_http(COFFEE, home) as (url, _):
+        assert status_of(url, {}) == 200
+        assert status_of(url, {"Host": "other.example"}) == 421
+        done = command(COFFEE, "serve", "--transport", "http", "--port", urlsplit(url).port, code=1)
+    assert len(done.stderr.splitlines()) == 1 and str(urlsplit(url).port) in done.stderr
