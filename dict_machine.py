@@ -267,6 +267,15 @@ def crashed(culprit: str, error: BaseException, warning: str = "") -> Refusal:
     return refusal("action_error", message, error_type=kind, error_message=text)
 
 
+def in_full(no: Refusal, inputs: Collection[str]) -> Refusal:
+    """An agent's own `Refusal("why")`, cut to size and given the fields that the gate's have."""
+    if no.fields != {"error": "validation_failed"}:
+        return no
+    reason = excerpt(str(no))
+    about = excerpt(str(no.about or "")) or (next(iter(inputs)) if len(inputs) == 1 else "inputs")
+    return refusal("validation_failed", reason, reason=reason, details={about: reason})
+
+
 def guard_refusal(guard: Guard | None, action: str, state: State) -> Refusal | None:
     """What stands in the way of a guarded edge: nothing, the guard's no, or its crash."""
     if guard is None:
@@ -319,11 +328,7 @@ def run_action(machine: Machine, action: str, state: State, inputs: Mapping[str,
     try:
         update = machine.actions[action](as_state(state), **as_state(inputs))
     except Refusal as no:
-        reason = excerpt(str(no))
-        about = excerpt(str(no.about or "")) or (
-            next(iter(inputs)) if len(inputs) == 1 else "inputs"
-        )
-        raise refusal("validation_failed", reason, reason=reason, details={about: reason}) from None
+        raise in_full(no, inputs) from None
     except (Exception, SystemExit) as error:
         raise crashed(f"'{action}'", error, warning) from None
     try:
@@ -502,7 +507,8 @@ class Gate:
                 return self._unfinished()
             on_topic = self.machine.on_topic
             about = on_topic(self.ledger, found.topic) if on_topic and found.topic else {}
-        except Refusal as refused:
+        except Refusal as no:
+            refused = in_full(no, ["session"])
             return refused_part("get_session", refused) | outlook(self.machine, None)
         except LedgerError as error:
             return self._ledger_error("get_session", self._meant(session), error)
@@ -526,7 +532,9 @@ class Gate:
             try:
                 with self.ledger.writing():
                     return as_state(tool(self, **checked_inputs(schemas, given)))
-            except (Refusal, LedgerError, sqlite3.Error):
+            except Refusal as no:
+                raise in_full(no, schemas) from None
+            except (LedgerError, sqlite3.Error):
                 raise
             except Exception as error:
                 raise crashed(f"'{tool.__name__}'", error) from None

@@ -210,3 +210,32 @@ def test_an_agents_own_tool_is_checked_and_recorded(home):
     # What it wrote before it failed is gone.
     assert [entry["refused"] for entry in bodies(home)] == [False, False, True, True, True]
     assert verified(home)["ok"]
+
+
+@pytest.mark.parametrize("why", ["Too many.", "long " * 100_000, "half a pair \ud83d"], ids=len)
+@pytest.mark.parametrize("about", [None, "pages"])
+def test_a_tool_refuses_as_an_action_does(home, why, about):
+    def act(state, words: int):
+        raise Refusal(why, about)
+
+    def tool(gate, words: int):
+        raise Refusal(why, about)
+
+    with only(act).open(home) as gate:
+        by_action, by_tool = gate.step("act", words=1), gate.use(tool, words=1)
+    assert by_tool["details"] == {about or "words": by_tool["reason"]}
+    for name in "error", "message", "reason", "details":
+        assert by_tool[name] == by_action[name]
+    assert verified(home)["ok"]
+
+
+def test_a_topic_refuses_as_an_action_does(home):
+    def start_post(gate):
+        return gate.begin("start_post", {}, topic="owls")
+
+    def on_topic(ledger, topic):
+        raise Refusal(f"The post on {topic} is gone.")
+
+    with machine(on_topic=on_topic).open(home) as gate:
+        reply = gate.get_session(gate.use(start_post)["session"])
+    assert reply["details"] == {"session": "The post on owls is gone."}
