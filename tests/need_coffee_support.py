@@ -8,7 +8,8 @@ import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from support import ROOT, Wire, process
+from mcp import StdioServerParameters
+from support import NEW, ROOT, Caller, Wire, connect, process
 
 SCRIPT = ROOT / "need_coffee.py"
 COMMAND = [sys.executable, str(SCRIPT)]
@@ -59,11 +60,26 @@ def failed(tool, command, message="", **more):
     return ok(tool, command, message, success=False, **more)
 
 
-class CoffeeWire(Wire):
+class CoffeeTools:
+    """For either client: the tools by their short names, with isError checked."""
+
     def call(self, tool, /, **arguments):
         result = self.result(f"coffee_{tool}", arguments)
         assert result["isError"] == ("error" in result["structuredContent"])
         return result["structuredContent"]
+
+
+class CoffeeCaller(CoffeeTools, Caller): ...
+
+
+class CoffeeWire(CoffeeTools, Wire): ...
+
+
+def connected(era=NEW):
+    """A real server process, with the SDK's client on it."""
+    arguments = [str(SCRIPT), "serve"]
+    server = StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))
+    return connect(server, era, CoffeeCaller)
 
 
 @contextmanager

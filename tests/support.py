@@ -55,6 +55,13 @@ def command(file, *arguments, code=0, stdin="", cwd=None, **variables):
     return done
 
 
+def call(*words, cwd, env=None, timeout=900):
+    """Run any other program, which must succeed, and return what it printed."""
+    done = subprocess.run(words, capture_output=True, text=True, cwd=cwd, env=env, timeout=timeout)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 def walk(gate, steps, session=None):
     """Take steps that must all be accepted, and return the last reply."""
     for action, inputs in steps:
@@ -113,14 +120,14 @@ class Caller(Tools):
 
 
 @contextmanager
-def connect(target, era=NEW):
+def connect(target, era=NEW, caller=Caller):
     mode = "legacy" if era == OLD else "auto"
     with (
         start_blocking_portal() as portal,
         portal.wrap_async_context_manager(Client(target, mode=mode)) as client,
     ):
         assert client.protocol_version == era
-        yield Caller(portal, client)
+        yield caller(portal, client)
 
 
 def serve(file, home, era=NEW, *flags, **variables):

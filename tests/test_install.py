@@ -2,22 +2,15 @@
 
 import os
 import shutil
-import subprocess
 import sys
 
 import pytest
-from support import COFFEE, ROOT, command
+from support import COFFEE, ROOT, call, command
 
 pytestmark = pytest.mark.install
 
 # Read before each test gets a home of its own: an installer needs its settings and its cache.
 INSTALLER_ENVIRONMENT = dict(os.environ)
-
-
-def call(*words, cwd, env=None):
-    done = subprocess.run(words, capture_output=True, text=True, cwd=cwd, env=env, timeout=900)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def install(tmp_path, *requirements):

@@ -2,11 +2,10 @@
 
 import json
 import re
-import subprocess
 import sys
 
 import pytest
-from support import COFFEE, ORDER, ROOT, TICKET, TRIAGE, serve_http, verified
+from support import COFFEE, ORDER, ROOT, TICKET, TRIAGE, call, serve_http, verified
 
 pytestmark = pytest.mark.node
 
@@ -23,11 +22,7 @@ SCENARIOS = [
 
 
 def node(*arguments, cwd):
-    done = subprocess.run(
-        ["node", *arguments], capture_output=True, text=True, cwd=cwd, timeout=120
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return call("node", *arguments, cwd=cwd, timeout=120)
 
 
 @pytest.mark.parametrize(("agent", "steps"), [(COFFEE, ORDER), (TRIAGE, TICKET)])
