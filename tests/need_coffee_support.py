@@ -11,7 +11,10 @@ from pathlib import Path
 from mcp import StdioServerParameters
 from support import NEW, ROOT, Caller, Wire, connect, process
 
+import need_coffee
+
 SCRIPT = ROOT / "need_coffee.py"
+RELEASED = ROOT / "tests" / "released" / "need_coffee"
 COMMAND = [sys.executable, str(SCRIPT)]
 
 
@@ -49,6 +52,12 @@ def jsonl(events):
 def replay(events, **env):
     output, _ = cli("replay", "-", "--json", stdin=jsonl(events), **env)
     return [json.loads(line) for line in output.splitlines()]
+
+
+def report(**arguments):
+    """The tool's own function, for tests that are not about the transport."""
+    event = need_coffee.check_arguments(arguments, need_coffee.EVENT)
+    return need_coffee.coffee_report_event(event)
 
 
 def ok(tool, command, message="", **more):

@@ -16,6 +16,7 @@ from need_coffee_support import (
     cli,
     failed,
     jsonl,
+    report,
     sql,
     store_file,
     stored_bytes,
@@ -25,10 +26,6 @@ from need_coffee_support import (
 import need_coffee
 
 EXAMPLE = ROOT / "examples" / "loop.jsonl"
-
-
-def report(**arguments):
-    need_coffee.coffee_report_event(need_coffee.check_arguments(arguments, need_coffee.EVENT))
 
 
 def test_the_demo_runs_from_a_lone_copy_and_leaves_no_store(tmp_path):
