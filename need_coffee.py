@@ -5,8 +5,19 @@
 """Notice when an agent goes round in circles, and tell it how to recover.
 
 A loop is repetition without progress. Events arrive through MCP, a coding agent's hooks or
-a file. `observe` boils each down to a few facts, `advance` folds those into the run, and the
+a file. `observe` boils each down to an Observation, `advance` folds that into the Run, and the
 first of the RULES that applies is the advice.
+
+Contents
+    1. Records: an event, what is observed of it, and what a run remembers
+    2. The policy: from observations to advice
+    3. Observing: what kind of thing happened?
+    4. Text: what to ignore, and what to hide
+    5. Arguments: what a caller may send
+    6. The store: SQLite, one transaction for each event
+    7. The MCP server: five tools, two resources and a prompt
+    8. The hook: watching a coding agent
+    9. The terminal: the commands
 
 This file works copied alone, under any name; only `serve` and `demo` need the `mcp` package.
 Version 0.1.0. Licence: Apache-2.0.
@@ -26,282 +37,118 @@ import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
-# The hook starts on every tool call, so whatever it does not need is imported late, or never.
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-    from typing import Any
-
-    Json = dict[str, Any]
-
 __all__ = ["main", "serve"]
 __version__ = "0.1.0"
 
+# ---- 1. Records -------------------------------------------------------------------------------
+# All are plain dicts. The hook starts on every tool call, so these types are only for readers
+# and checkers, and whatever else it does not need is imported late.
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator, Mapping
+    from typing import Any, Literal, NotRequired, TypedDict, TypeVar
+
+    T = TypeVar("T")
+    JsonObject = dict[str, Any]  # on its way to or from another program
+    Facts = dict[str, int]  # what the RULES compare with their thresholds
+    Spec = dict[str, tuple[Any, str]]  # the arguments of a tool
+    Checkpoint = dict[str, str | None]  # the texts of CHECKPOINT, and created_at
+    Purpose = Literal["think", "wait", "read", "change", "script", "run"]
+    Kind = Literal[
+        Purpose, "note", "rate_limit", "user_message", "coffee_break", "context_pressure"
+    ]
+
+    class Ids(TypedDict):
+        agent_id: str
+        run_id: str
+
+    class Event(Ids):
+        """What was reported. EVENT explains each field."""
+
+        event_type: str
+        success: bool
+        tool_name: str
+        command: str
+        message: str
+        error_kind: str
+        signature: str
+        tokens: int
+        context_tokens: int
+        retries: int
+        latency_ms: int
+        created_at: str | None
+
+    class Observation(TypedDict):
+        """An event as the policy sees it. Texts have become digests."""
+
+        kind: Kind
+        call: str  # the tool and its arguments
+        result: str  # what came back, without noise
+        pair: str  # this call with this result
+        failed: bool  # as reported
+        error: bool  # as reported, or as the output reads
+        silent: bool  # it printed nothing
+        wordy: bool  # it printed more than an acknowledgement
+        unsure: bool  # a script ran, and did not say that all is well
+        slept: int  # seconds
+
+    class KnownCall(TypedDict):
+        results: list[str]  # the last few different ones, newest last
+        error: bool  # whether the newest was one
+
+    class Tally(TypedDict):
+        """How often one thing has repeated."""
+
+        count: int  # since the last break
+        at: int  # the run's `new_calls` at the last repeat
+        call: NotRequired[str]  # the call whose next other result ends it
+        breaks: NotRequired[list[int]]  # the count at each break
+        blocked: NotRequired[bool]
+        signature: NotRequired[str]  # the name of a failure
+
+    class Advice(TypedDict):
+        severity: str
+        action: str
+        reason: str
+        cooldown_seconds: NotRequired[int]
+
+    class Run(Ids):
+        """All that the policy remembers. Its size is bounded, and it is stored as JSON."""
+
+        status: str
+        advice: Advice
+        advice_age: int  # events since the action last changed
+        active_since: str | None
+        last_event_at: str | None
+        last_break_at: str | None
+        last_checkpoint: Checkpoint | None
+        counts: dict[str, int]  # since the last break
+        calls: dict[str, KnownCall]
+        tallies: dict[str, dict[str, Tally]]  # for each of the LOOPS, by what repeats
+        dead_ends: list[str]  # the calls that --enforce denies
+        new_calls: int  # a clock that ticks on each new, successful call
+        alarmed_at: int  # by that clock
+        recent_failures: list[bool]  # for each of the last few calls
+        last_miss: list[str]  # the previous call's words, if it failed
+        waits: dict[str, int]  # rate limits and polls in a row
+        polled_at: dict[str, str | None]  # when each recent poll was last made
+        slept: int  # seconds, if the previous call was a sleep
+        retries: int
+        calls_unsaved: int | None  # since the last break; None once the reminder is given
+        context_tokens: int | None
+        context_warning: int  # events for which a context_pressure event still holds
+
 
 class CoffeeError(Exception):
-    """Trouble that the user can act on. Its arguments are a short code and a message."""
+    """Trouble that the user can act on."""
 
-    def __str__(self) -> str:
-        return str(self.args[1])
-
-
-# ---- Arguments: each one's default, which also gives its type, and its meaning ----------------
-
-MAX_TEXT = 2_000_000  # characters in one argument
-MAX_ID = 500
-MAX_NUMBER = 10**12
-MAX_INPUT = 64_000_000  # one hook payload, or one line of a replay
-
-IDS: Json = {
-    "agent_id": ("default", "Who is working. Keep it the same for the whole task."),
-    "run_id": ("default", "Which task. Keep it the same for the whole task."),
-}
-EVENT = IDS | {
-    "event_type": (
-        "progress",
-        "progress (if omitted), tool_call, tool_error, test_failure, model_error, rate_limit, "
-        "retry, context_pressure, or user_message when a person has spoken.",
-    ),
-    "success": (True, "false if the call failed; true if omitted."),
-    "tokens": (0, "Tokens spent on this step, 0 or more."),
-    "context_tokens": (0, "Tokens now in the context window, 0 or more."),
-    "retries": (0, "Retries within this step, 0 or more."),
-    "latency_ms": (0, "How long the call took, 0 or more."),
-    "error_kind": ("", "A short class of error, such as timeout or 429."),
-    "tool_name": ("", "The tool that was called."),
-    "command": ("", "Its command or arguments, exactly."),
-    "message": ("", f"Its result, up to {MAX_TEXT:,} characters."),
-    "signature": ("", "A name for this failure, the same each time it recurs. Optional."),
-}
-CHECKPOINT: Json = {
-    "reason": ("", "Why you are pausing."),
-    "goal": ("", "What the task must achieve."),
-    "evidence": ("", "What is known for certain."),
-    "failed_attempts": ("", "What was tried, and how it failed."),
-    "next_action": ("", "Exactly one next step."),
-}
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
 
 
-def check_arguments(given: Json, spec: Json) -> Json:
-    """Fill in the defaults, and refuse by name whatever is misspelt or ill-typed."""
-    arguments = {name: default for name, (default, _) in spec.items()}
-    for name, value in given.items():
-        if name == "wait_for_previous":  # Gemini CLI adds this to any call.
-            continue
-        try:
-            if name not in spec:
-                raise ValueError(f"is not an argument; choose from {', '.join(spec)}")
-            arguments[name] = convert(value, spec[name][0], MAX_ID if name in IDS else MAX_TEXT)
-        except ValueError as error:
-            raise CoffeeError("invalid_arguments", f"{name[:60]!r} {error}.") from None
-    if "event_type" in arguments:  # "Tool_Error" must not pass for a success.
-        arguments["event_type"] = arguments["event_type"].strip().lower()
-    return arguments
-
-
-def convert(value: Any, default: Any, longest: int) -> Any:
-    """Give a value the type of its default. Models often quote booleans and numbers."""
-    word = str(value)[:99].strip().lower() if isinstance(value, str | int | float) else ""
-    if isinstance(default, bool):
-        if word not in ("true", "false", "1", "0"):
-            raise ValueError("must be true or false")
-        return word in ("true", "1")
-    if value is None:
-        return default
-    if isinstance(default, int):
-        if not re.fullmatch(r"[0-9]+(\.0{1,2})?", word) or float(word) > MAX_NUMBER:
-            raise ValueError(f"must be a whole number from 0 to {MAX_NUMBER:,}")
-        return int(float(word))
-    if not isinstance(value, str) or len(value) > longest:
-        raise ValueError(f"must be text of at most {longest:,} characters")
-    return value.encode(errors="replace").decode()  # SQLite and the SDK choke on surrogates.
-
-
-# ---- Text: what to ignore, and what to hide ---------------------------------------------------
-# Patterns stay strings, so that only those in use get compiled. Each either consumes what it
-# scans or looks a bounded way ahead, which keeps matching linear in the text.
-
-COLOUR = r"\x1b\[[0-9;?]{0,40}[A-Za-z]"
-NOISE = r"""(?ax) \b(?=\w)(?:
-    (?=\d)(?: \d{4}[-/]\d\d[-/]\d\d(?:T[\d:.]+)? | \d\d?:\d\d:\d\d(?:[.,]\d+)?  # dates, times
-      | 1\d{9,12}\b | (?<=\w\[)\d{3,7}\]:                       # Unix times, sshd[4100]:
-      | (?:\d{1,9}(?:\.\d{1,20})?\ ?(?:[nuµm]?s|m|h|(?:milli)?sec(?:ond)?s?|min(?:ute)?s?)){1,3}\b
-      | 0x[0-9a-fA-F]{6,} | (?:(?<=:)|(?<=port\ ))[3-6]\d{4}\b )  # addresses, ephemeral ports
-  | [0-9a-fA-F]{8}(?:-?[0-9a-fA-F]{4}){3}-?[0-9a-fA-F]{12}\b    # UUIDs
-  | (?i:p?pg?id|seed|attempt|(?:request|trace|chunk).?id)\W{1,4}(?=[\w-]{0,40}\d)[\w-]+
-  | (?i:process)\ \d{3,} | (?i:duration|elapsed|took)\w{0,8}\W{1,4}[\d.]+
-  | (?:tmp|Temp|folders/[\w/]{1,60}/T)[/\\]{1,4}                # a temporary path,
-    (?:tmp|(?![a-z_-]{1,40}\d{0,3}\.[a-z]{1,4}\b))[\w.-]+       # unless a person could name it
-  | pytest-\d+ | line\ \d+,\ in\b )  # An edit shifts the line numbers in a traceback."""
-SECRETS = r"""(?asx)
-    -----BEGIN[A-Z ]{0,30}PRIVATE\ KEY.*?(?:-----END[A-Z ]{0,40}-----|\Z)
-  | (?<![\w+/])(?=[\w+/]{0,60}\d)(?=[\w+/]{0,60}[A-Z])[A-Za-z0-9+/]{60,}=*  # a line of a key
-  | (?:\b|(?<=\\n))(?:[spr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|npm_(?!config)|pypi-
-      |A[KS]IA|AIza|ya29\.|eyJ) [\w.-]{16,}                     # tokens known by their prefix
-  | (?P<user> ://[^\s/:@]{0,100}: ) [^\s/]{1,200}(?=@)          # a password in a URL
-  | (?P<label> (?i:\bbearer\ +|authorization\W{1,6}(?:basic|token)\ +|cookie:\ *)
-      | (?i:(?:pass(?:word|wd|phrase)|[_-](?:pass|pwd|key|auth)|secret|token|credentials?
-        |(?:api|access|secret)key)(?:\\?["'])?\ {0,9}[:=]\ {0,9}
-        | --(?:password|token|secret|api-key)\ +)
-      | \ (?:-u\ ?|--user[ =])["']?[\w.@-]{1,60}: | \b(?:mysql|sshpass)[^\n]{0,80}?\ -p\ ? )
-    (?: \\?"[^"\n]*"? | '[^'\n]*'? | [^\s"']+ )                 # whatever follows such a label"""
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256("\0".join(map(str, parts)).encode(errors="replace")).hexdigest()[:10]
-
-
-def denoise(text: str) -> str:
-    """Remove what differs between two runs of the same thing. "12 failed" keeps its 12."""
-    return " ".join(re.sub(NOISE, "#", re.sub(COLOUR, "", text)).split())
-
-
-def ends(text: str, size: int) -> str:
-    """Shorten from the middle: a result tends to say what it is first and how it went last."""
-    half = (size - 5) // 2
-    return text if len(text) <= size else f"{text[:half]} ... {text[-half:]}"
-
-
-def excerpt(text: str, size: int = 300) -> str:
-    """All that is ever stored or echoed. Masking comes before the cut, which could hide a label."""
-    wide = re.sub(COLOUR, "", ends(text, size + 8000))
-    return ends(re.sub(SECRETS, r"\g<user>\g<label>[masked]", wide), size) if wide else ""
-
-
-def quote(text: str) -> str:
-    """One line between quotation marks. The text can close neither those nor a client's tag."""
-    return json.dumps(" ".join(text.split()), ensure_ascii=False).replace("</", r"<\/")
-
-
-# ---- Observing: what kind of thing happened? --------------------------------------------------
-
-FAILURE_TYPES = ("tool_error", "test_failure", "model_error", "rate_limit", "retry")
-
-# What a call is for. The first row that matches a word of the tool's name decides.
-TOOL_WORDS = [
-    ("think", "todo todos think thinking sequentialthinking plan"),
-    ("wait", "poll wait await sleep stdin"),
-    ("change", "edit editor write replace patch create update insert delete add set save move"),
-    ("wait", "output"),
-    ("read", "read view open cat get list ls search find grep glob fetch lookup show extract"),
-    ("read", "describe inspect status snapshot screenshot"),
-]
-SHELL_READ = r"""(?x)\s*(?:$|(?:cd|ls|cat|head|tail|nl|wc|[ef]?grep|rg|find|sed|awk|sort|uniq|cut
-    |jq|echo|pwd|tree|stat|file|which|diff|ps|sleep|dir|type|open|goto|(?:scroll|search|find)_\w+
-    |xargs\ grep|git\ (?:status|diff|log|show|grep|blame)|Get-\w+|Select-\w+)(?:\s|$))"""
-SHELL_WRITE = r"""(?x) (?<![-=2&>])>>?\ ?(?!/dev/null)[\w./~] | \bsed\ -[a-zA-Z]?i | \btee\s
-  | -delete\b | (?:^|[;&]\ ?)(?:edit|mv|cp|rm|mkdir|touch|chmod|git\ (?:add|apply|commit|mv))\s"""
-SHELL_WAIT = r"""(?ix) (?:^|[;&]\ ?|\bdo\ |start-)sleep\b | \btail\ -f\b
-  | (?:^|[\s/]|--)(?:wait|poll|watch)(?![a-z])"""
-SOURCE_FILE = r"\.(?:py|[jt]sx?|go|rs|java|rb|c|h|cpp|cs|php|sh|sql|md|ya?ml)\b"
-ARGUMENT = r'(?<![\w-])\w[\w./-]*+(?!":)'  # a word that is neither a flag nor a JSON key
-OWN_SCRIPT = r"\b(?:python[\d.]*|node|ruby|php|perl) [\w./-]+\.\w+\s*(?:$|2>|\|)"
-
-# What a result says.
-STILL_GOING = r"""(?ix) no\ new\ output | \bno(?:thing|\ \w+)\ yet\b
-  | not\ (?:yet\ )?(?:ready|finished|complete)
-  | \b(?:still|(?:status|state|phase|health)["']?[:=>]\W{0,3})\ ?
-    (?:running|pending|queued|waiting|processing|building|starting|creating|in.progress)"""
-MAYBE_GOING = r"""(?ix) \b(?<!not\ )running\b(?!\ (?!(?:on|for|now|since)\b)[a-z]|\s\d+\ test)
-  | \b(?:pending|queued|waiting|provisioning|\w+creating)\b | (?<![a-z])in.progress\b"""
-GAVE_UP = r"(?i)error|fail|cannot|already|refused|panic|timed? ?out"
-MISTAKE = r"\b(?:Syntax|Import|Name|Type|Key|Attribute|Reference)Error\b|: (?:\w+ )?not found"
-BROKEN_CODE = r"""(?x) Traceback\ \( | (?i:assert) | \b[1-9]\d*\ (?:failed|failing)
-  | \bFAIL(?:ED)?:?\ [A-Za-z] | \d:\ (?:fatal\ )?error: | \*\*\*\ \["""
-TROUBLE = r"""(?x) (?:Error|Exception|error|ERROR|fatal)(?:\ ?\[?[A-Z]+\d+\]?)?: | ERR! | \*\*\*\s
-  | Traceback\ \( | \b[1-9]\d*\ (?:failed|failing|errors?)\b | \bFAIL
-  | No\ such\ file | command\ not\ found | [Pp]ermission\ denied | [Cc]onnection\ refused"""
-ALL_WELL = r"(?i)\bpass|\bok\b|success|\b(?:done|good|fine|valid)\b|\bno (?:issue|error|problem)"
-RATE_LIMIT = r"""(?ix) (?:http|status|code)\W?\W?_?429\b
-  | (?<![\w.:/\#-])(?<!line\ )429(?![\w/-]|[.:,]\d|\ (?:passed|(?:test|error|file|line|byte|m)s)\b)
-  | (?<![\w/])(?:rate[ _-]?limit(?:s|ed|ing|_?error|_?exceeded)?|too[ _]?many[ _]?requests
-    |throttl(?:ed|ing)|resource.exhausted)(?![\w/]|\.\w)"""
-RETRY_AFTER = r"""(?ix) (?:retry.after|(?:retry|try\ again)\ in) \W{0,4} (\d{1,6}+(?:\.\d+)?)(?!-)
-  \ ?(?: (ms\b|milli) | (m\b|min) | (h\b|hour) )?"""
-
-
-def purpose_of(tool: str, command: str) -> str:
-    """One of TOOL_WORDS; "script" for a shell command that writes; or "run" for all the rest."""
-    # A tool with many uses names the one it wants in its arguments.
-    action = re.search(r'"(?:action|command)": ?"(\w+)"', command)
-    for name in (action[1] if action else "", tool[-100:]):
-        words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)}
-        for purpose, known in TOOL_WORDS:
-            if words.intersection(known.split()):
-                return purpose
-    if wrapped := re.match(r'\{.*?"(?:command|cmd)": ?"((?:[^"\\]|\\.)*)', command):
-        command = wrapped[1].replace('\\"', '"').replace("\\n", "\n")
-    bare = re.sub(r"""'[^']*'|"[^"]*\"""", "''", command)
-    if re.search(SHELL_WRITE, bare):
-        return "script"
-    reads = bare and all(re.match(SHELL_READ, part) for part in re.split(r"[;&|\n]+(?!\d)", bare))
-    if re.search(SHELL_WAIT, bare) and (not reads or "sleep" in bare):
-        return "wait"
-    return "read" if reads else "run"
-
-
-def kind_of(event: Json, failed: bool, command: str, result: str) -> str:
-    """A call's purpose, unless its result shows a rate limit or something still under way."""
-    if event["event_type"] in ("user_message", "coffee_break", "context_pressure", "rate_limit"):
-        return str(event["event_type"])
-    if not (failed or command or (event["tool_name"] and result)):
-        return "note"
-    # A failing test may mention 429 or "pending", and is a failing test all the same.
-    mistake = re.search(MISTAKE, result)
-    broken = mistake or event["event_type"] == "test_failure" or re.search(BROKEN_CODE, result)
-    raised = result[-200:] if "Traceback" in result and not mistake else ""
-    complaint = f"{event['error_kind'][:200]} {raised if broken else result}"
-    if failed and re.search(RATE_LIMIT, complaint):
-        return "rate_limit"
-    purpose = purpose_of(event["tool_name"], command)
-    if purpose == "wait":
-        return "run" if broken and re.search(SHELL_WAIT, command) else "wait"
-    reads_source = purpose == "read" and re.search(SOURCE_FILE, command)
-    if broken or reads_source or purpose not in ("read", "run"):
-        return purpose
-    hinted = len(event["message"]) < 1000 and re.search(MAYBE_GOING, result)
-    going = (hinted and not re.search(GAVE_UP, result)) or re.search(STILL_GOING, result)
-    return "wait" if going else purpose
-
-
-def call_of(event: Json) -> str:
-    return digest(event["tool_name"].strip().lower(), event["command"].strip())
-
-
-def has_failed(event: Json) -> bool:
-    return not event["success"] or event["event_type"] in FAILURE_TYPES
-
-
-def observe(event: Json) -> Json:
-    """Boil an event down to the facts that the policy needs."""
-    tool, text = event["tool_name"].strip().lower(), denoise(event["message"])
-    command, gist = ends(event["command"], 2000), ends(text, 600)
-    failed = has_failed(event)
-    kind = kind_of(event, failed, command, gist)
-    signature = event["signature"] if failed else ""
-    # A pipe hides an exit code, and some clients report none.
-    error = failed or (kind in ("run", "script") and bool(re.search(TROUBLE, gist)))
-    call = call_of(event)
-    result = digest(signature) if signature else digest(tool, failed, event["error_kind"], text)
-    # Two successful calls that differ only in an id or a time did different things.
-    attempt = digest(tool, denoise(event["command"])) if failed else call
-    sleep = kind == "wait" and re.search(r"(?i)sleep\D{1,15}(\d{1,6})(m?)", f"{tool} {command}")
-    return {
-        "kind": kind,
-        "call": call,
-        "result": result + "!" * error,
-        "pair": result if signature else digest(attempt, result),
-        "failed": failed,
-        "error": error,
-        "silent": not signature and bool(re.fullmatch(r"(?i)(exit (code|status)\W*\d+)?", gist)),
-        "wordy": len(gist) >= 100,  # more than an acknowledgement
-        # A script that prints a wrong answer exits with 0 too.
-        "unsure": bool(re.search(OWN_SCRIPT, command) and not re.search(ALL_WELL, gist)),
-        "slept": int(sleep[1]) * (60 if sleep[2] else 1) if sleep else 0,
-    }
-
-
-# ---- The policy -------------------------------------------------------------------------------
+# ---- 2. The policy ----------------------------------------------------------------------------
 
 # A status changes only on a signal listed for it, so an alarm outlasts a harmless call.
 STATUSES = {
@@ -381,43 +228,266 @@ COUNTS = ["total_events", "failure_events", "success_events", "retry_count", "to
 COUNTS += ["rate_limit_events", "context_pressure_events"]
 
 
-def new_run(agent_id: str, run_id: str) -> Json:
-    """All that the policy remembers of a run. Its size is bounded, and it is plain JSON."""
+def new_run(agent_id: str, run_id: str) -> Run:
     return {
         "agent_id": agent_id,
         "run_id": run_id,
         "status": "steady",
         "advice": {"severity": "low", "action": "continue", "reason": "No events yet."},
-        "advice_age": 0,  # events since the action last changed
-        **dict.fromkeys(("active_since", "last_event_at", "last_break_at", "last_checkpoint")),
-        "counts": dict.fromkeys(COUNTS, 0),  # since the last break
-        "waits": {},  # rate limits and polls in a row
-        "polled_at": {},  # when each recent poll was last made
-        "calls": {},  # each recent call's last few results, as one string; errors end in "!"
+        "advice_age": 0,
+        "active_since": None,
+        "last_event_at": None,
+        "last_break_at": None,
+        "last_checkpoint": None,
+        "counts": dict.fromkeys(COUNTS, 0),
+        "calls": {},
         "tallies": {loop: {} for loop in LOOPS},
-        "dead_ends": [],  # the calls that --enforce denies
-        "news": 0,  # a clock that ticks on each new, successful call
-        "alarmed_at": 0,  # by that clock
-        "recent": [],  # whether each of the last few calls failed
-        "last_miss": [],  # the previous call's words, if it failed
-        "slept": 0,  # seconds, if the previous call was a sleep
+        "dead_ends": [],
+        "new_calls": 0,
+        "alarmed_at": 0,
+        "recent_failures": [],
+        "last_miss": [],
+        "waits": {},
+        "polled_at": {},
+        "slept": 0,
         "retries": 0,
-        "unsaved": 0,  # calls since the last break; None once the reminder is given
+        "calls_unsaved": 0,
         "context_tokens": None,
-        "context_warning": 0,  # events for which a context_pressure event still holds
+        "context_warning": 0,
     }
 
 
-def remember(memory: Json, key: str, value: Any) -> None:
+def advance(run: Run, event: Event, observed: Observation) -> None:
+    """Fold one event into its run, and leave the advice there. This is the whole policy."""
+    run["last_event_at"] = event["created_at"]
+    run["advice_age"] += 1
+    facts: Facts = {"nothing": 0}
+    loop = ""
+    if observed["kind"] == "coffee_break":
+        take_break(run, event)
+    else:
+        facts |= count_effort(run, event, observed)
+        if observed["kind"] == "user_message":
+            forget_loops(run)
+            run.update({"calls": {}, "recent_failures": []})
+        elif observed["kind"] != "context_pressure":
+            loop = follow_call(run, event, observed, facts)
+    advise(run, event, observed, facts, loop)
+
+
+def advise(run: Run, event: Event, observed: Observation, facts: Facts, loop: str) -> None:
+    """Apply the first rule that fits. `loop` is the evidence of the loop that has gone furthest."""
+    fact, signal, severity, action = next(
+        (fact, *verdict) for fact, threshold, *verdict in RULES if facts.get(fact, -1) >= threshold
+    )
+    change_status(run, signal)
+    if signal in ("loop", "dead end"):
+        run["alarmed_at"] = run["new_calls"]
+    if signal == "dead end" and observed["call"] not in run["dead_ends"]:
+        run["dead_ends"] = [*run["dead_ends"][1 - MEMORY :], observed["call"]]
+    if run["status"] != STATUSES["steady"].get(signal, "steady"):
+        return  # An earlier alarm stands, and so does its advice.
+    if fact == "calls_unsaved":
+        run["calls_unsaved"] = None
+    if (severity, action) != (run["advice"]["severity"], run["advice"]["action"]):
+        run["advice_age"] = 0
+    reason = explain(EVIDENCE.get(fact, loop), facts[fact], event)
+    run["advice"] = {"severity": severity, "action": action, "reason": reason}
+    if action == "backoff":
+        run["advice"]["cooldown_seconds"] = cooldown(fact, facts[fact], event["message"])
+
+
+def follow_call(run: Run, event: Event, observed: Observation, facts: Facts) -> str:
+    """Notice progress, add what repeats to the facts, and return the evidence of any loop."""
+    kind, known, loop = observed["kind"], run["calls"].get(observed["call"]), ""
+    if run["slept"] and known and kind in ("read", "run") and not observed["error"]:
+        kind = "wait"  # To sleep and then look again is to poll.
+    if is_progress(run, event, observed):
+        forget_loops(run, *DESPITE_CHANGES)
+        if not observed["failed"]:
+            run["recent_failures"] = []
+    if known and known["results"][-1] != observed["result"]:
+        for name in DESPITE_CHANGES:  # Any other result ends these.
+            tallies = run["tallies"][name].items()
+            run["tallies"][name] = {key: t for key, t in tallies if t["call"] != observed["call"]}
+    if not observed["error"] and kind not in ("wait", "note"):  # Work is getting done.
+        run["waits"].pop("rate_limits", None)
+        run["new_calls"] += not known
+        if run["new_calls"] - run["alarmed_at"] >= MOVED_ON:
+            change_status(run, "relief")
+    if kind in ("wait", "rate_limit"):
+        facts |= count_waiting(run, event, observed)
+    elif kind != "note":
+        loop = count_repeats(run, event, observed, facts)
+        if run["calls_unsaved"] is not None:
+            facts["calls_unsaved"] = run["calls_unsaved"] = run["calls_unsaved"] + 1
+    earlier = [result for result in results_of(run, observed) if result != observed["result"]]
+    latest: KnownCall = {"results": [*earlier[-7:], observed["result"]], "error": observed["error"]}
+    remember(run["calls"], observed["call"], latest)
+    run["slept"] = observed["slept"] if observed["silent"] else 0
+    return loop
+
+
+def is_progress(run: Run, event: Event, observed: Observation) -> bool:
+    """A change not made before, a changed result, or a new `progress` event."""
+    kind, known = observed["kind"], run["calls"].get(observed["call"])
+    is_new = observed["result"] not in results_of(run, observed)
+    if kind == "rate_limit":
+        return False
+    if kind == "note":
+        return is_new and (event["event_type"] == "progress" or bool(event["tool_name"]))
+    if known and known["error"] and not observed["error"]:
+        return True
+    if observed["result"] in run["tallies"]["error" if observed["error"] else "echo"]:
+        return False
+    if known:
+        return is_new
+    if observed["error"]:
+        return kind == "script"  # It wrote something, and met a new error.
+    # An unknown tool gets the benefit of the doubt.
+    return kind in ("change", "script", "run") or event["event_type"] == "progress"
+
+
+def count_repeats(run: Run, event: Event, observed: Observation, facts: Facts) -> str:
+    """Add a call to its tallies, and return the evidence of the loop that has gone furthest."""
+    run["recent_failures"] = [*run["recent_failures"][-5:], observed["failed"]]
+    facts["recent_failures"] = sum(run["recent_failures"]) if observed["failed"] else 0
+    facts["rounds_past_loop"], furthest = -1, ""
+    for loop, key in loops_joined(run, event, observed).items():
+        tally = run["tallies"][loop].get(key)
+        if not tally or (run["new_calls"] - tally["at"] > FAR_APART and not tally.get("blocked")):
+            tally = {"count": 0, "at": 0}
+            if loop in DESPITE_CHANGES:
+                tally["call"] = observed["call"]
+        tally.update({"count": tally["count"] + 1, "at": run["new_calls"]})
+        remember(run["tallies"][loop], key, tally)
+        threshold, evidence = LOOPS[loop]
+        rounds, breaks = tally["count"] - threshold, tally.get("breaks", [])
+        # After two breaks a loop has no grace left, and each further one costs it a round.
+        if tally.get("blocked") or (len(breaks) >= 2 and rounds + len(breaks) >= GRACE):
+            rounds = max(rounds, GRACE)
+        if rounds >= GRACE:
+            tally["blocked"] = True
+        if rounds > facts["rounds_past_loop"]:
+            facts["rounds_past_loop"] = rounds
+            furthest = evidence.replace("{n}", str(tally["count"] + sum(breaks)))
+            furthest += f", despite {len(breaks)} break(s)" if breaks else ""
+        if loop == "repeat" and observed["failed"]:
+            name = event["signature"] or f"{event['tool_name'] or 'failure'}:{key}"
+            tally["signature"] = tally.get("signature") or excerpt(name, 200)
+            facts["same_failures"] = tally["count"]
+    return furthest
+
+
+def loops_joined(run: Run, event: Event, observed: Observation) -> dict[str, str]:
+    """Name the tally that this call adds to, for each kind of loop that it could be part of."""
+    kind, keys, words = observed["kind"], {"repeat": observed["pair"]}, set()
+    if observed["error"] and kind != "read":
+        keys["stubborn"] = observed["pair"]
+    if observed["silent"]:  # A search that finds nothing is an answer, not an error.
+        pass
+    elif observed["error"]:
+        keys["error"] = observed["result"]
+        if kind in ("read", "change"):  # A program's new error is news; another miss is not.
+            keys["wander"] = "in a row"
+            words = set(re.findall(ARGUMENT, excerpt(event["command"]).lower()))
+    elif kind in ("read", "run"):
+        if observed["wordy"]:
+            keys["echo"] = observed["result"]
+        if observed["unsure"] and kind == "run":
+            keys["unmoved"] = observed["pair"]
+    if len(words.intersection(run["last_miss"])) <= 0.6 * min(len(words), len(run["last_miss"])):
+        run["tallies"]["wander"] = {}
+    run["last_miss"] = sorted(words)
+    return keys
+
+
+def count_waiting(run: Run, event: Event, observed: Observation) -> Facts:
+    """Waiting is not looping. It has counts of its own, which allow far more."""
+    waits = run["waits"]
+    if observed["kind"] == "rate_limit":
+        waits["rate_limits"] = waits.get("rate_limits", 0) + 1
+        return {"rate_limits": waits["rate_limits"]}
+    gap = seconds_between(run["polled_at"].get(observed["call"]), event["created_at"])
+    remember(run["polled_at"], observed["call"], event["created_at"])
+    if observed["result"] not in results_of(run, observed):
+        return {}
+    pause = max(gap or 0, event["latency_ms"] / 1000, observed["slept"], run["slept"])
+    hasty = gap is not None and pause < PATIENT_SECONDS
+    waits["hasty_polls"] = waits.get("hasty_polls", 0) + 1 if hasty else 0
+    waits["fruitless_polls"] = waits.get("fruitless_polls", 0) + 1
+    return {name: waits[name] for name in ("hasty_polls", "fruitless_polls")}
+
+
+def count_effort(run: Run, event: Event, observed: Observation) -> Facts:
+    """Keep the totals since the last break, and report how hard the run is working."""
+    counts, retries = run["counts"], event["retries"] or int(event["event_type"] == "retry")
+    counts["total_events"] += 1
+    counts["failure_events" if observed["failed"] else "success_events"] += 1
+    counts["retry_count"] += retries
+    counts["total_tokens"] += event["tokens"]
+    counts["rate_limit_events"] += observed["kind"] == "rate_limit"
+    counts["context_pressure_events"] += observed["kind"] == "context_pressure"
+    run["active_since"] = run["active_since"] or event["created_at"]
+    run["retries"] = run["retries"] + retries if retries or observed["failed"] else 0
+    run["context_warning"] = max(run["context_warning"] - 1, 0)
+    if event["context_tokens"]:
+        run.update({"context_tokens": event["context_tokens"], "context_warning": 0})
+    if observed["kind"] == "context_pressure":
+        run["context_warning"] = MOVED_ON
+    facts = {"retries": run["retries"], "context_warning": run["context_warning"]}
+    if run["context_tokens"] is None:
+        return facts | {"spent_percent": 100 * counts["total_tokens"] // context_limit()}
+    return facts | {"context_percent": 100 * run["context_tokens"] // context_limit()}
+
+
+def take_break(run: Run, event: Event) -> None:
+    """Reset the active analysis, but remember each loop: a break is not progress."""
+    for tallies in run["tallies"].values():
+        for tally in tallies.values():
+            if tally["count"]:
+                tally["breaks"] = [*tally.get("breaks", [])[-8:], tally["count"]]
+                tally["count"] = 0
+    checkpoint = checkpoint_of(event)
+    if any(checkpoint[name] for name in CHECKPOINT) or not run["last_checkpoint"]:
+        run["last_checkpoint"] = checkpoint
+    run.update({"last_break_at": event["created_at"], "active_since": None, "calls_unsaved": 0})
+    run.update({"recent_failures": [], "retries": 0, "context_warning": 0})
+    run["counts"] = dict.fromkeys(COUNTS, 0)
+    if run["context_tokens"] is not None:  # The context is about to be compacted.
+        run["context_tokens"] = 0
+    change_status(run, "relief")
+
+
+def checkpoint_of(event: Mapping[str, Any]) -> Checkpoint:
+    """coffee_take_break adds its texts to the event. Any other break has only a message."""
+    texts = {"reason": event["message"], **event}
+    kept = {name: excerpt(texts.get(name, ""), 4000) for name in CHECKPOINT}
+    return kept | {"created_at": event["created_at"]}
+
+
+def forget_loops(run: Run, *spared: str) -> None:
+    run["tallies"] = {loop: run["tallies"][loop] if loop in spared else {} for loop in LOOPS}
+    run.update({"waits": {}, "polled_at": {}, "dead_ends": []})
+    change_status(run, "relief")
+
+
+def change_status(run: Run, signal: str) -> None:
+    run["status"] = STATUSES[run["status"]].get(signal, run["status"])
+
+
+def results_of(run: Run, observed: Observation) -> list[str]:
+    """What this call has given lately."""
+    known = run["calls"].get(observed["call"])
+    return known["results"] if known else []
+
+
+def remember(memory: dict[str, T], key: str, value: T) -> None:
     """Keep the most recently used entries only."""
     memory.pop(key, None)
     memory[key] = value
     if len(memory) > MEMORY:
         del memory[next(iter(memory))]
-
-
-def signal(run: Json, name: str) -> None:
-    run["status"] = STATUSES[run["status"]].get(name, run["status"])
 
 
 def seconds_between(earlier: str | None, later: str | None) -> float | None:
@@ -434,187 +504,17 @@ def context_limit() -> int:
     return int(setting)
 
 
-def count_event(run: Json, event: Json, seen: Json) -> Json:
-    """Keep the totals since the last break, and report how hard the run is working."""
-    counts, retries = run["counts"], event["retries"] or int(event["event_type"] == "retry")
-    counts["total_events"] += 1
-    counts["failure_events" if seen["failed"] else "success_events"] += 1
-    counts["retry_count"] += retries
-    counts["total_tokens"] += event["tokens"]
-    counts["rate_limit_events"] += seen["kind"] == "rate_limit"
-    counts["context_pressure_events"] += seen["kind"] == "context_pressure"
-    run["active_since"] = run["active_since"] or event["created_at"]
-    run["retries"] = run["retries"] + retries if retries or seen["failed"] else 0
-    run["context_warning"] = max(run["context_warning"] - 1, 0)
-    if event["context_tokens"]:
-        run.update(context_tokens=event["context_tokens"], context_warning=0)
-    if seen["kind"] == "context_pressure":
-        run["context_warning"] = MOVED_ON
-    facts = {"retries": run["retries"], "context_warning": run["context_warning"]}
-    if run["context_tokens"] is None:
-        return facts | {"spent_percent": 100 * counts["total_tokens"] // context_limit()}
-    return facts | {"context_percent": 100 * run["context_tokens"] // context_limit()}
-
-
-def is_progress(run: Json, event: Json, seen: Json) -> bool:
-    """A change not made before, a changed result, or a new `progress` event."""
-    before = run["calls"].get(seen["call"], "")
-    is_new = seen["result"] not in before
-    if seen["kind"] == "rate_limit":
-        return False
-    if seen["kind"] == "note":
-        return is_new and (event["event_type"] == "progress" or bool(event["tool_name"]))
-    if before.endswith("!") and not seen["error"]:
-        return True
-    if seen["result"] in run["tallies"]["error" if seen["error"] else "echo"]:
-        return False
-    if before:
-        return is_new
-    if seen["error"]:
-        return bool(seen["kind"] == "script")  # It wrote something, and met a new error.
-    # An unknown tool gets the benefit of the doubt.
-    return seen["kind"] in ("change", "script", "run") or event["event_type"] == "progress"
-
-
-def forget_loops(run: Json, *spared: str) -> None:
-    run["tallies"] = {loop: run["tallies"][loop] if loop in spared else {} for loop in LOOPS}
-    run.update(waits={}, polled_at={}, dead_ends=[])
-    signal(run, "relief")
-
-
-def take_break(run: Json, event: Json) -> None:
-    """Reset the active analysis, but remember each loop: a break is not progress."""
-    for tallies in run["tallies"].values():
-        for tally in tallies.values():
-            if tally["count"]:
-                tally.update(count=0, breaks=[*tally.get("breaks", [])[-8:], tally["count"]])
-    checkpoint = checkpoint_of(event)
-    if any(checkpoint[name] for name in CHECKPOINT) or not run["last_checkpoint"]:
-        run["last_checkpoint"] = checkpoint
-    run.update(last_break_at=event["created_at"], active_since=None, unsaved=0)
-    run.update(counts=dict.fromkeys(COUNTS, 0), recent=[], retries=0, context_warning=0)
-    if run["context_tokens"] is not None:  # The context is about to be compacted.
-        run["context_tokens"] = 0
-    signal(run, "relief")
-
-
-def checkpoint_of(event: Json) -> Json:
-    texts = {"reason": event["message"]} | event
-    kept = {name: excerpt(texts.get(name, ""), 4000) for name in CHECKPOINT}
-    return kept | {"created_at": event["created_at"]}
-
-
-def count_waiting(run: Json, event: Json, seen: Json) -> Json:
-    """Waiting is not looping. It has counts of its own, which allow far more."""
-    waits = run["waits"]
-    if seen["kind"] == "rate_limit":
-        waits["rate_limits"] = waits.get("rate_limits", 0) + 1
-        return {"rate_limits": waits["rate_limits"]}
-    gap = seconds_between(run["polled_at"].get(seen["call"]), event["created_at"])
-    remember(run["polled_at"], seen["call"], event["created_at"])
-    if seen["result"] not in run["calls"].get(seen["call"], ""):
-        return {}
-    pause = max(gap or 0, event["latency_ms"] / 1000, seen["slept"], run["slept"])
-    hasty = gap is not None and pause < PATIENT_SECONDS
-    waits["hasty_polls"] = waits.get("hasty_polls", 0) + 1 if hasty else 0
-    waits["fruitless_polls"] = waits.get("fruitless_polls", 0) + 1
-    return {name: waits[name] for name in ("hasty_polls", "fruitless_polls")}
-
-
-def loops_joined(run: Json, event: Json, seen: Json) -> dict[str, str]:
-    """Name the tally that this call adds to, for each kind of loop that it could be part of."""
-    kind, keys, words = seen["kind"], {"repeat": seen["pair"]}, set()
-    if seen["error"] and kind != "read":
-        keys["stubborn"] = seen["pair"]
-    if seen["silent"]:  # A search that finds nothing is an answer, not an error.
-        pass
-    elif seen["error"]:
-        keys["error"] = seen["result"]
-        if kind in ("read", "change"):  # A program's new error is news; another miss is not.
-            keys["wander"] = "in a row"
-            words = set(re.findall(ARGUMENT, excerpt(event["command"]).lower()))
-    elif kind in ("read", "run"):
-        if seen["wordy"]:
-            keys["echo"] = seen["result"]
-        if seen["unsure"] and kind == "run":
-            keys["unmoved"] = seen["pair"]
-    if len(words.intersection(run["last_miss"])) <= 0.6 * min(len(words), len(run["last_miss"])):
-        run["tallies"]["wander"] = {}
-    run["last_miss"] = sorted(words)
-    return keys
-
-
-def count_repeats(run: Json, event: Json, seen: Json) -> Json:
-    """Add a call to its tallies, and report the loop that has gone furthest."""
-    run["recent"] = [*run["recent"][-5:], seen["failed"]]
-    facts: Json = {"rounds_past_loop": -1, "recent_failures": sum(run["recent"]) * seen["failed"]}
-    for loop, key in loops_joined(run, event, seen).items():
-        tally = run["tallies"][loop].get(key)
-        if not tally or (run["news"] - tally["at"] > FAR_APART and not tally.get("blocked")):
-            tally = {"count": 0, "call": seen["call"]} if loop in DESPITE_CHANGES else {"count": 0}
-        tally.update(count=tally["count"] + 1, at=run["news"])
-        remember(run["tallies"][loop], key, tally)
-        threshold, evidence = LOOPS[loop]
-        rounds, breaks = tally["count"] - threshold, tally.get("breaks", [])
-        # After two breaks a loop has no grace left, and each further one costs it a round.
-        if tally.get("blocked") or (len(breaks) >= 2 and rounds + len(breaks) >= GRACE):
-            rounds = max(rounds, GRACE)
-        if rounds >= GRACE:
-            tally["blocked"] = True
-        if rounds > facts["rounds_past_loop"]:
-            evidence += f", despite {len(breaks)} break(s)" if breaks else ""
-            facts.update(rounds_past_loop=rounds, evidence=evidence, n=tally["count"] + sum(breaks))
-        if loop == "repeat" and seen["failed"]:
-            name = event["signature"] or f"{event['tool_name'] or 'failure'}:{key}"
-            tally["signature"] = tally.get("signature") or excerpt(name, 200)
-            facts["same_failures"] = tally["count"]
-    return facts
-
-
-def follow_call(run: Json, event: Json, seen: Json) -> Json:
-    """Notice progress, count what repeats, and return the facts for the rules."""
-    kind, before = seen["kind"], run["calls"].get(seen["call"], "")
-    if run["slept"] and before and kind in ("read", "run") and not seen["error"]:
-        kind = "wait"  # To sleep and then look again is to poll.
-    if is_progress(run, event, seen):
-        forget_loops(run, *DESPITE_CHANGES)
-        if not seen["failed"]:
-            run["recent"] = []
-    if before and not before.endswith(seen["result"]):
-        for loop in DESPITE_CHANGES:  # Any other result ends these.
-            tallies = run["tallies"][loop].items()
-            run["tallies"][loop] = {key: t for key, t in tallies if t["call"] != seen["call"]}
-    if not seen["error"] and kind not in ("wait", "note"):  # Work is getting done.
-        run["waits"].pop("rate_limits", None)
-        run["news"] += not before
-        if run["news"] - run["alarmed_at"] >= MOVED_ON:
-            signal(run, "relief")
-    facts: Json = {}
-    if kind in ("wait", "rate_limit"):
-        facts = count_waiting(run, event, seen)
-    elif kind != "note":
-        facts = count_repeats(run, event, seen)
-        if run["unsaved"] is not None:
-            facts["calls_unsaved"] = run["unsaved"] = run["unsaved"] + 1
-    earlier = [result for result in before.split() if result != seen["result"]]
-    remember(run["calls"], seen["call"], " ".join([*earlier[-7:], seen["result"]]))
-    run["slept"] = seen["slept"] if seen["silent"] else 0
-    return facts
-
-
 def cooldown(fact: str, count: int, message: str) -> int:
     """Seconds to wait: what the service asked for, or else a pause that doubles up to a cap."""
-    if asked := re.search(RETRY_AFTER, ends(message, 8000)):
+    if asked := re.search(RETRY_AFTER, shorten(message, 8000)):
         unit = 0.001 if asked[2] else 60 if asked[3] else 3600 if asked[4] else 1
         return int(float(asked[1]) * unit + 0.999)
     first, doublings = (60, count - 1) if fact == "rate_limits" else (15, count - 3)
     return min(first << min(doublings, 6), 900)
 
 
-def explain(fact: str, facts: Json, event: Json) -> str:
-    """Give the evidence: which call, how often, with what result."""
-    evidence: str = EVIDENCE.get(fact) or facts["evidence"]
-    count = facts[fact if fact in EVIDENCE else "n"]
+def explain(evidence: str, count: int, event: Event) -> str:
+    """Fill in the evidence: which call, how often, with what result."""
     if "{call}" not in evidence:
         return evidence.format(n=count)
     call = f"{event['tool_name']} {event['command']}".strip()
@@ -623,55 +523,31 @@ def explain(fact: str, facts: Json, event: Json) -> str:
     return f"{evidence.format(call=name, n=count)}. Quoted result: {result}"
 
 
-def advance(run: Json, event: Json, seen: Json) -> None:
-    """Fold one event into its run, and leave the advice there. This is the whole policy."""
-    facts: Json = {"nothing": 0}
-    run.update(last_event_at=event["created_at"], advice_age=run["advice_age"] + 1)
-    if seen["kind"] == "coffee_break":
-        take_break(run, event)
-    else:
-        facts |= count_event(run, event, seen)
-        if seen["kind"] == "user_message":
-            forget_loops(run)
-            run.update(calls={}, recent=[])
-        elif seen["kind"] != "context_pressure":
-            facts |= follow_call(run, event, seen)
-    fact, _, name, severity, action = next(r for r in RULES if facts.get(r[0], -1) >= r[1])
-    signal(run, name)
-    if name in ("loop", "dead end"):
-        run["alarmed_at"] = run["news"]
-    if name == "dead end" and seen["call"] not in run["dead_ends"]:
-        run["dead_ends"] = [*run["dead_ends"][1 - MEMORY :], seen["call"]]
-    if run["status"] != STATUSES["steady"].get(name, "steady"):
-        return  # An earlier alarm stands, and so does its advice.
-    if fact == "calls_unsaved":
-        run["unsaved"] = None
-    if (severity, action) != (run["advice"]["severity"], run["advice"]["action"]):
-        run["advice_age"] = 0
-    run["advice"] = {"severity": severity, "action": action, "reason": explain(fact, facts, event)}
-    if action == "backoff":
-        run["advice"]["cooldown_seconds"] = cooldown(fact, facts[fact], event["message"])
-
-
-def state_of(run: Json) -> Json:
+def state_of(run: Run) -> JsonObject:
+    """A run as its users see it. The scores describe it, and decide nothing."""
     counts, tallies = run["counts"], run["tallies"]
-    failures = [t for t in tallies["repeat"].values() if "signature" in t and t["count"]]
-    top: Json = max([{"count": 0, "signature": ""}, *failures[::-1]], key=lambda t: t["count"])
+    failures = [
+        (t["count"], t["signature"]) for t in tallies["repeat"].values() if "signature" in t
+    ]
+    repeats, signature = max([(0, ""), *failures[::-1]], key=lambda failure: failure[0])
     hours = max(seconds_between(run["active_since"], run["last_event_at"]) or 0, 0) / 3600
     fatigue = counts["total_tokens"] / context_limit() + counts["retry_count"] / 40 + hours / 10
     rate_limits = min(run["waits"].get("rate_limits", 0), counts["rate_limit_events"])
-    friction = (sum(run["recent"]) + top["count"] + rate_limits) / 10
+    friction = (sum(run["recent_failures"]) + repeats + rate_limits) / 10
     loops = [
-        tally["count"] / (LOOPS[loop][0] + GRACE)
-        for loop in LOOPS
+        tally["count"] / (threshold + GRACE)
+        for loop, (threshold, _) in LOOPS.items()
         for tally in tallies[loop].values()
         if tally["count"] > 1
     ]
     return {
-        **{name: run[name] for name in (*IDS, "active_since", "last_event_at", "last_break_at")},
+        **ids_of(run),
+        "active_since": run["active_since"],
+        "last_event_at": run["last_event_at"],
+        "last_break_at": run["last_break_at"],
         **counts,
-        "repeated_failure_count": top["count"],
-        "dominant_failure_signature": top["signature"],
+        "repeated_failure_count": repeats,
+        "dominant_failure_signature": signature,
         "fatigue_score": round(min(fatigue, 1.0), 3),
         "friction_score": round(min(friction, 1.0), 3),
         "loop_score": round(min(max(loops, default=0.0) + int(run["status"] == "blocked"), 1.0), 3),
@@ -680,7 +556,11 @@ def state_of(run: Json) -> Json:
     }
 
 
-def recovery_of(run: Json) -> Json:
+def ids_of(named: Ids) -> Ids:
+    return {"agent_id": named["agent_id"], "run_id": named["run_id"]}
+
+
+def recovery_of(run: Run) -> JsonObject:
     advice, steps = run["advice"], NEXT_STEPS[run["advice"]["action"]]
     return {
         **advice,
@@ -691,11 +571,270 @@ def recovery_of(run: Json) -> Json:
     }
 
 
-# ---- The store --------------------------------------------------------------------------------
+# ---- 3. Observing -------------------------------------------------------------------------------
+
+DECLARED_KINDS: list[Kind] = ["user_message", "coffee_break", "context_pressure", "rate_limit"]
+FAILURE_TYPES = ("tool_error", "test_failure", "model_error", "rate_limit", "retry")
+
+# What a call is for. The first row that matches a word of the tool's name decides.
+TOOL_WORDS: list[tuple[Purpose, str]] = [
+    ("think", "todo todos think thinking sequentialthinking plan"),
+    ("wait", "poll wait await sleep stdin"),
+    ("change", "edit editor write replace patch create update insert delete add set save move"),
+    ("wait", "output"),
+    ("read", "read view open cat get list ls search find grep glob fetch lookup show extract"),
+    ("read", "describe inspect status snapshot screenshot"),
+]
+SHELL_READ = r"""(?x)\s*(?:$|(?:cd|ls|cat|head|tail|nl|wc|[ef]?grep|rg|find|sed|awk|sort|uniq|cut
+    |jq|echo|pwd|tree|stat|file|which|diff|ps|sleep|dir|type|open|goto|(?:scroll|search|find)_\w+
+    |xargs\ grep|git\ (?:status|diff|log|show|grep|blame)|Get-\w+|Select-\w+)(?:\s|$))"""
+SHELL_WRITE = r"""(?x) (?<![-=2&>])>>?\ ?(?!/dev/null)[\w./~] | \bsed\ -[a-zA-Z]?i | \btee\s
+  | -delete\b | (?:^|[;&]\ ?)(?:edit|mv|cp|rm|mkdir|touch|chmod|git\ (?:add|apply|commit|mv))\s"""
+SHELL_WAIT = r"""(?ix) (?:^|[;&]\ ?|\bdo\ |start-)sleep\b | \btail\ -f\b
+  | (?:^|[\s/]|--)(?:wait|poll|watch)(?![a-z])"""
+SOURCE_FILE = r"\.(?:py|[jt]sx?|go|rs|java|rb|c|h|cpp|cs|php|sh|sql|md|ya?ml)\b"
+ARGUMENT = r'(?<![\w-])\w[\w./-]*+(?!":)'  # a word that is neither a flag nor a JSON key
+OWN_SCRIPT = r"\b(?:python[\d.]*|node|ruby|php|perl) [\w./-]+\.\w+\s*(?:$|2>|\|)"
+
+# What a result says.
+STILL_GOING = r"""(?ix) no\ new\ output | \bno(?:thing|\ \w+)\ yet\b
+  | not\ (?:yet\ )?(?:ready|finished|complete)
+  | \b(?:still|(?:status|state|phase|health)["']?[:=>]\W{0,3})\ ?
+    (?:running|pending|queued|waiting|processing|building|starting|creating|in.progress)"""
+MAYBE_GOING = r"""(?ix) \b(?<!not\ )running\b(?!\ (?!(?:on|for|now|since)\b)[a-z]|\s\d+\ test)
+  | \b(?:pending|queued|waiting|provisioning|\w+creating)\b | (?<![a-z])in.progress\b"""
+GAVE_UP = r"(?i)error|fail|cannot|already|refused|panic|timed? ?out"
+MISTAKE = r"\b(?:Syntax|Import|Name|Type|Key|Attribute|Reference)Error\b|: (?:\w+ )?not found"
+BROKEN_CODE = r"""(?x) Traceback\ \( | (?i:assert) | \b[1-9]\d*\ (?:failed|failing)
+  | \bFAIL(?:ED)?:?\ [A-Za-z] | \d:\ (?:fatal\ )?error: | \*\*\*\ \["""
+TROUBLE = r"""(?x) (?:Error|Exception|error|ERROR|fatal)(?:\ ?\[?[A-Z]+\d+\]?)?: | ERR! | \*\*\*\s
+  | Traceback\ \( | \b[1-9]\d*\ (?:failed|failing|errors?)\b | \bFAIL
+  | No\ such\ file | command\ not\ found | [Pp]ermission\ denied | [Cc]onnection\ refused"""
+ALL_WELL = r"(?i)\bpass|\bok\b|success|\b(?:done|good|fine|valid)\b|\bno (?:issue|error|problem)"
+RATE_LIMIT = r"""(?ix) (?:http|status|code)\W?\W?_?429\b
+  | (?<![\w.:/\#-])(?<!line\ )429(?![\w/-]|[.:,]\d|\ (?:passed|(?:test|error|file|line|byte|m)s)\b)
+  | (?<![\w/])(?:rate[ _-]?limit(?:s|ed|ing|_?error|_?exceeded)?|too[ _]?many[ _]?requests
+    |throttl(?:ed|ing)|resource.exhausted)(?![\w/]|\.\w)"""
+RETRY_AFTER = r"""(?ix) (?:retry.after|(?:retry|try\ again)\ in) \W{0,4} (\d{1,6}+(?:\.\d+)?)(?!-)
+  \ ?(?: (ms\b|milli) | (m\b|min) | (h\b|hour) )?"""
+
+
+def observe(event: Event) -> Observation:
+    """Boil an event down to the facts that the policy needs."""
+    tool, text = event["tool_name"].strip().lower(), denoise(event["message"])
+    command, gist = shorten(event["command"], 2000), shorten(text, 600)
+    failed = has_failed(event)
+    kind = kind_of(event, failed, command, gist)
+    signature = event["signature"] if failed else ""
+    # A pipe hides an exit code, and some clients report none.
+    error = failed or (kind in ("run", "script") and bool(re.search(TROUBLE, gist)))
+    call = call_of(event)
+    result = digest(signature) if signature else digest(tool, failed, event["error_kind"], text)
+    # Two successful calls that differ only in an id or a time did different things.
+    attempt = digest(tool, denoise(event["command"])) if failed else call
+    sleep = kind == "wait" and re.search(r"(?i)sleep\D{1,15}(\d{1,6})(m?)", f"{tool} {command}")
+    return {
+        "kind": kind,
+        "call": call,
+        "result": result,
+        "pair": result if signature else digest(attempt, result),
+        "failed": failed,
+        "error": error,
+        "silent": not signature and bool(re.fullmatch(r"(?i)(exit (code|status)\W*\d+)?", gist)),
+        "wordy": len(gist) >= 100,
+        # A script that prints a wrong answer exits with 0 too.
+        "unsure": bool(re.search(OWN_SCRIPT, command) and not re.search(ALL_WELL, gist)),
+        "slept": int(sleep[1]) * (60 if sleep[2] else 1) if sleep else 0,
+    }
+
+
+def purpose_of(tool: str, command: str) -> Purpose:
+    """One of TOOL_WORDS; "script" for a shell command that writes; or "run" for all the rest."""
+    # A tool with many uses names the one it wants in its arguments.
+    action = re.search(r'"(?:action|command)": ?"(\w+)"', command)
+    for name in (action[1] if action else "", tool[-100:]):
+        words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)}
+        for purpose, known in TOOL_WORDS:
+            if words.intersection(known.split()):
+                return purpose
+    if wrapped := re.match(r'\{.*?"(?:command|cmd)": ?"((?:[^"\\]|\\.)*)', command):
+        command = wrapped[1].replace('\\"', '"').replace("\\n", "\n")
+    bare = re.sub(r"""'[^']*'|"[^"]*\"""", "''", command)
+    if re.search(SHELL_WRITE, bare):
+        return "script"
+    reads = bare and all(re.match(SHELL_READ, part) for part in re.split(r"[;&|\n]+(?!\d)", bare))
+    if re.search(SHELL_WAIT, bare) and (not reads or "sleep" in bare):
+        return "wait"
+    return "read" if reads else "run"
+
+
+def kind_of(event: Event, failed: bool, command: str, result: str) -> Kind:
+    """A call's purpose, unless its result shows a rate limit or something still under way."""
+    for kind in DECLARED_KINDS:
+        if event["event_type"] == kind:
+            return kind
+    if not (failed or command or (event["tool_name"] and result)):
+        return "note"
+    # A failing test may mention 429 or "pending", and is a failing test all the same.
+    mistake = re.search(MISTAKE, result)
+    broken = mistake or event["event_type"] == "test_failure" or re.search(BROKEN_CODE, result)
+    raised = result[-200:] if "Traceback" in result and not mistake else ""
+    complaint = f"{event['error_kind'][:200]} {raised if broken else result}"
+    if failed and re.search(RATE_LIMIT, complaint):
+        return "rate_limit"
+    purpose = purpose_of(event["tool_name"], command)
+    if purpose == "wait":
+        return "run" if broken and re.search(SHELL_WAIT, command) else "wait"
+    reads_source = purpose == "read" and re.search(SOURCE_FILE, command)
+    if broken or reads_source or purpose not in ("read", "run"):
+        return purpose
+    hinted = len(event["message"]) < 1000 and re.search(MAYBE_GOING, result)
+    going = (hinted and not re.search(GAVE_UP, result)) or re.search(STILL_GOING, result)
+    return "wait" if going else purpose
+
+
+def call_of(event: Event) -> str:
+    return digest(event["tool_name"].strip().lower(), event["command"].strip())
+
+
+def has_failed(event: Event) -> bool:
+    return not event["success"] or event["event_type"] in FAILURE_TYPES
+
+
+# ---- 4. Text ------------------------------------------------------------------------------------
+# Patterns stay strings, so that only those in use get compiled. Each either consumes what it
+# scans or looks a bounded way ahead, which keeps matching linear in the text.
+
+COLOUR = r"\x1b\[[0-9;?]{0,40}[A-Za-z]"
+NOISE = r"""(?ax) \b(?=\w)(?:
+    (?=\d)(?: \d{4}[-/]\d\d[-/]\d\d(?:T[\d:.]+)? | \d\d?:\d\d:\d\d(?:[.,]\d+)?  # dates, times
+      | 1\d{9,12}\b | (?<=\w\[)\d{3,7}\]:                       # Unix times, sshd[4100]:
+      | (?:\d{1,9}(?:\.\d{1,20})?\ ?(?:[nuµm]?s|m|h|(?:milli)?sec(?:ond)?s?|min(?:ute)?s?)){1,3}\b
+      | 0x[0-9a-fA-F]{6,} | (?:(?<=:)|(?<=port\ ))[3-6]\d{4}\b )  # addresses, ephemeral ports
+  | [0-9a-fA-F]{8}(?:-?[0-9a-fA-F]{4}){3}-?[0-9a-fA-F]{12}\b    # UUIDs
+  | (?i:p?pg?id|seed|attempt|(?:request|trace|chunk).?id)\W{1,4}(?=[\w-]{0,40}\d)[\w-]+
+  | (?i:process)\ \d{3,} | (?i:duration|elapsed|took)\w{0,8}\W{1,4}[\d.]+
+  | (?:tmp|Temp|folders/[\w/]{1,60}/T)[/\\]{1,4}                # a temporary path,
+    (?:tmp|(?![a-z_-]{1,40}\d{0,3}\.[a-z]{1,4}\b))[\w.-]+       # unless a person could name it
+  | pytest-\d+ | line\ \d+,\ in\b )  # An edit shifts the line numbers in a traceback."""
+SECRETS = r"""(?asx)
+    -----BEGIN[A-Z ]{0,30}PRIVATE\ KEY.*?(?:-----END[A-Z ]{0,40}-----|\Z)
+  | (?<![\w+/])(?=[\w+/]{0,60}\d)(?=[\w+/]{0,60}[A-Z])[A-Za-z0-9+/]{60,}=*  # a line of a key
+  | (?:\b|(?<=\\n))(?:[spr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|npm_(?!config)|pypi-
+      |A[KS]IA|AIza|ya29\.|eyJ) [\w.-]{16,}                     # tokens known by their prefix
+  | (?P<user> ://[^\s/:@]{0,100}: ) [^\s/]{1,200}(?=@)          # a password in a URL
+  | (?P<label> (?i:\bbearer\ +|authorization\W{1,6}(?:basic|token)\ +|cookie:\ *)
+      | (?i:(?:pass(?:word|wd|phrase)|[_-](?:pass|pwd|key|auth)|secret|token|credentials?
+        |(?:api|access|secret)key)(?:\\?["'])?\ {0,9}[:=]\ {0,9}
+        | --(?:password|token|secret|api-key)\ +)
+      | \ (?:-u\ ?|--user[ =])["']?[\w.@-]{1,60}: | \b(?:mysql|sshpass)[^\n]{0,80}?\ -p\ ? )
+    (?: \\?"[^"\n]*"? | '[^'\n]*'? | [^\s"']+ )                 # whatever follows such a label"""
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256("\0".join(map(str, parts)).encode(errors="replace")).hexdigest()[:10]
+
+
+def denoise(text: str) -> str:
+    """Remove what differs between two runs of the same thing. "12 failed" keeps its 12."""
+    return " ".join(re.sub(NOISE, "#", re.sub(COLOUR, "", text)).split())
+
+
+def shorten(text: str, size: int) -> str:
+    """Shorten from the middle: a result tends to say what it is first and how it went last."""
+    half = (size - 5) // 2
+    return text if len(text) <= size else f"{text[:half]} ... {text[-half:]}"
+
+
+def excerpt(text: str, size: int = 300) -> str:
+    """All that is ever stored or echoed. Masking comes before the cut, which could hide a label."""
+    wide = re.sub(COLOUR, "", shorten(text, size + 8000))
+    return shorten(re.sub(SECRETS, r"\g<user>\g<label>[masked]", wide), size) if wide else ""
+
+
+def quote(text: str) -> str:
+    """One line between quotation marks. The text can close neither those nor a client's tag."""
+    return json.dumps(" ".join(text.split()), ensure_ascii=False).replace("</", r"<\/")
+
+
+# ---- 5. Arguments -------------------------------------------------------------------------------
+
+MAX_TEXT = 2_000_000  # characters in one argument
+MAX_ID = 500
+MAX_NUMBER = 10**12
+MAX_INPUT = 64_000_000  # one hook payload, or one line of a replay
+
+# Each argument's default, which also gives its type, and its meaning.
+IDS: Spec = {
+    "agent_id": ("default", "Who is working. Keep it the same for the whole task."),
+    "run_id": ("default", "Which task. Keep it the same for the whole task."),
+}
+EVENT = IDS | {
+    "event_type": (
+        "progress",
+        "progress (if omitted), tool_call, tool_error, test_failure, model_error, rate_limit, "
+        "retry, context_pressure, or user_message when a person has spoken.",
+    ),
+    "success": (True, "false if the call failed; true if omitted."),
+    "tokens": (0, "Tokens spent on this step, 0 or more."),
+    "context_tokens": (0, "Tokens now in the context window, 0 or more."),
+    "retries": (0, "Retries within this step, 0 or more."),
+    "latency_ms": (0, "How long the call took, 0 or more."),
+    "error_kind": ("", "A short class of error, such as timeout or 429."),
+    "tool_name": ("", "The tool that was called."),
+    "command": ("", "Its command or arguments, exactly."),
+    "message": ("", f"Its result, up to {MAX_TEXT:,} characters."),
+    "signature": ("", "A name for this failure, the same each time it recurs. Optional."),
+}
+CHECKPOINT: Spec = {
+    "reason": ("", "Why you are pausing."),
+    "goal": ("", "What the task must achieve."),
+    "evidence": ("", "What is known for certain."),
+    "failed_attempts": ("", "What was tried, and how it failed."),
+    "next_action": ("", "Exactly one next step."),
+}
+
+
+def check_arguments(given: Mapping[str, Any], spec: Spec) -> Any:
+    """Fill in the defaults, and refuse by name whatever is misspelt or ill-typed."""
+    arguments = {name: default for name, (default, _) in spec.items()}
+    for name, value in given.items():
+        if name == "wait_for_previous":  # Gemini CLI adds this to any call.
+            continue
+        try:
+            if name not in spec:
+                raise ValueError(f"is not an argument; choose from {', '.join(spec)}")
+            arguments[name] = convert(value, spec[name][0], MAX_ID if name in IDS else MAX_TEXT)
+        except ValueError as error:
+            raise CoffeeError("invalid_arguments", f"{name[:60]!r} {error}.") from None
+    if "event_type" in arguments:  # "Tool_Error" must not pass for a success.
+        arguments["event_type"] = arguments["event_type"].strip().lower()
+    return arguments
+
+
+def convert(value: Any, default: Any, longest: int) -> Any:
+    """Give a value the type of its default. Models often quote booleans and numbers."""
+    word = str(value)[:99].strip().lower() if isinstance(value, str | int | float) else ""
+    if isinstance(default, bool):
+        if word not in ("true", "false", "1", "0"):
+            raise ValueError("must be true or false")
+        return word in ("true", "1")
+    if value is None:
+        return default
+    if isinstance(default, int):
+        if not re.fullmatch(r"[0-9]+(\.0{1,2})?", word) or float(word) > MAX_NUMBER:
+            raise ValueError(f"must be a whole number from 0 to {MAX_NUMBER:,}")
+        return int(float(word))
+    if not isinstance(value, str) or len(value) > longest:
+        raise ValueError(f"must be text of at most {longest:,} characters")
+    return value.encode(errors="replace").decode()  # SQLite and the SDK choke on surrogates.
+
+
+# ---- 6. The store -------------------------------------------------------------------------------
 # `events` is the history, in AgentNeedCoffee's own columns. `runs` holds what the policy
 # remembers, so that an event costs the same however long the history is.
 
-STORE_VERSION = 1
+STORE_VERSION = 2
 COLUMNS = [name for name in EVENT if name != "context_tokens"] + ["created_at"]
 SCHEMA = f"""
     CREATE TABLE IF NOT EXISTS events (
@@ -704,8 +843,7 @@ SCHEMA = f"""
     DROP INDEX IF EXISTS idx_events_run;
     CREATE INDEX events_by_run ON events (run_id);
     CREATE TABLE runs (agent_id, run_id, last_event, state, PRIMARY KEY (agent_id, run_id));
-    INSERT INTO runs SELECT agent_id, run_id, max(id), NULL FROM events GROUP BY 1, 2;
-    PRAGMA user_version = {STORE_VERSION}"""
+    INSERT INTO runs SELECT agent_id, run_id, max(id), NULL FROM events GROUP BY 1, 2"""
 SAFETY = "PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON"
 IDLE: list[tuple[str, sqlite3.Connection]] = []  # at most one, with its file's stamp
 
@@ -764,7 +902,7 @@ def store(write: bool = False, patience: int = 10) -> Iterator[sqlite3.Connectio
 
 
 def upgrade(db: sqlite3.Connection, path: str) -> None:
-    """Set up an empty file, or a store of AgentNeedCoffee's. Refuse any other, untouched."""
+    """Take on an empty file, an earlier format or AgentNeedCoffee's. Refuse others, untouched."""
     db.rollback()
     db.execute("BEGIN IMMEDIATE")  # Look again under the lock: a rival may have got there first.
     version = db.execute("PRAGMA user_version").fetchone()[0]
@@ -772,12 +910,16 @@ def upgrade(db: sqlite3.Connection, path: str) -> None:
         return
     if version > STORE_VERSION:
         raise sqlite3.DatabaseError(f"it has format {version}, from a newer version; upgrade")
-    if version or tables(db) not in ({"events", "breaks"}, set()):
+    if version == 1 and tables(db) - {"breaks"} == {"events", "runs"}:
+        pass  # Only what a run remembers differs, and `load_run` converts that.
+    elif version == 0 and tables(db) in ({"events", "breaks"}, set()):
+        with suppress(OSError):  # AgentNeedCoffee left its store readable by everyone.
+            os.chmod(path, os.stat(path).st_mode & 0o700)
+        for statement in SCHEMA.split(";"):
+            db.execute(statement)
+    else:
         raise sqlite3.DatabaseError("it belongs to another program")
-    with suppress(OSError):  # AgentNeedCoffee left its store readable by everyone.
-        os.chmod(path, os.stat(path).st_mode & 0o700)
-    for statement in SCHEMA.split(";"):
-        db.execute(statement)
+    db.execute(f"PRAGMA user_version = {STORE_VERSION}")
 
 
 def tables(db: sqlite3.Connection) -> set[str]:
@@ -785,17 +927,20 @@ def tables(db: sqlite3.Connection) -> set[str]:
     return {row["name"] for row in db.execute(query)}
 
 
-def event_from(row: sqlite3.Row) -> Json:
-    payload: Json = json.loads(row["payload"])
+def event_from(row: sqlite3.Row) -> Any:
+    """An Event, with its id and whatever status, advice and checkpoint were stored with it."""
+    payload: JsonObject = json.loads(row["payload"])
     event = {"event_id": row["id"]} | {name: row[name] for name in COLUMNS}
     return event | {"success": bool(row["success"]), "context_tokens": 0} | payload
 
 
-def load_run(db: sqlite3.Connection, ids: Json) -> Json:
+def load_run(db: sqlite3.Connection, ids: Ids) -> Run:
     pair = "WHERE agent_id = :agent_id AND run_id = :run_id"
     found = db.execute(f"SELECT state FROM runs {pair}", ids).fetchone()
     if found and found["state"]:
-        return dict(json.loads(found["state"]))
+        stored = json.loads(found["state"])
+        current: Run = from_format_1(stored) if "news" in stored else stored
+        return current
     run = new_run(ids["agent_id"], ids["run_id"])
     if found:  # AgentNeedCoffee kept only the history.
         for event in map(event_from, db.execute(f"SELECT * FROM events {pair} ORDER BY id", ids)):
@@ -803,19 +948,33 @@ def load_run(db: sqlite3.Connection, ids: Json) -> Json:
     return run
 
 
-def record(event: Json, patience: int = 10) -> tuple[int, Json, Json]:
+def from_format_1(old: JsonObject) -> Any:
+    """Format 1 had other names, and marked a result that was an error with a "!"."""
+    renamed = {"news": "new_calls", "recent": "recent_failures", "unsaved": "calls_unsaved"}
+    run = {renamed.get(name, name): value for name, value in old.items()}
+    run["calls"] = {
+        call: {"results": results.replace("!", "").split(), "error": results.endswith("!")}
+        for call, results in old["calls"].items()
+    }
+    for loop, tallies in old["tallies"].items():
+        run["tallies"][loop] = {key.rstrip("!"): tally for key, tally in tallies.items()}
+    return run
+
+
+def record(event: Event, patience: int = 10) -> tuple[int, Run, JsonObject]:
     """Judge and store one event. Return its id, the run, and the advice that stood before."""
-    seen = observe(event)  # The slow work comes before the lock.
+    observed = observe(event)  # The slow work comes before the lock.
     texts = ("event_type", "error_kind", "tool_name", "command", "message", "signature")
-    row = event | {name: excerpt(event[name]) for name in texts}
+    row: JsonObject = dict(event)
+    row |= {name: excerpt(row[name]) for name in texts}
     with store(write=True, patience=patience) as db:
         run = load_run(db, event)
         before = recovery_of(run)
         event["created_at"] = row["created_at"] = now()
-        advance(run, event, seen)
-        payload = {"context_tokens": event["context_tokens"], "status": run["status"]}
-        payload["advice"] = run["advice"]
-        if seen["kind"] == "coffee_break":
+        advance(run, event, observed)
+        payload: JsonObject = {"context_tokens": event["context_tokens"]}
+        payload |= {"status": run["status"], "advice": run["advice"]}
+        if observed["kind"] == "coffee_break":
             payload["checkpoint"] = checkpoint_of(event)
         event_id = db.execute(
             f"INSERT INTO events ({', '.join(COLUMNS)}, payload) VALUES ({'?, ' * len(COLUMNS)}?)",
@@ -829,19 +988,19 @@ def record(event: Json, patience: int = 10) -> tuple[int, Json, Json]:
     return event_id or 0, run, before
 
 
-def read_run(ids: Json, patience: int = 10) -> Json:
+def read_run(ids: Ids, patience: int = 10) -> Run:
     with store(patience=patience) as db:
         return load_run(db, ids)
 
 
-def find_runs(where: str = "1", ids: Json | None = None, patience: int = 10) -> list[Json]:
+def find_runs(where: str = "1", ids: Ids | None = None, patience: int = 10) -> list[Ids]:
     """The ids of the runs that match, most recently active first."""
     query = f"SELECT agent_id, run_id FROM runs WHERE {where} ORDER BY last_event DESC"
     with store(patience=patience) as db:
-        return [dict(row) for row in db.execute(query, ids or {})]
+        return [ids_of(row) for row in db.execute(query, ids or {})]
 
 
-def timeline_of(run_id: str, limit: int = 200) -> Json:
+def timeline_of(run_id: str, limit: int = 200) -> JsonObject:
     with store() as db:
         query = "SELECT * FROM events WHERE run_id = ? ORDER BY id DESC LIMIT ?"
         events = [event_from(row) for row in db.execute(query, (run_id, limit))]
@@ -849,13 +1008,13 @@ def timeline_of(run_id: str, limit: int = 200) -> Json:
     return {"run_id": run_id, "events": events[::-1], "omitted": total - len(events)}
 
 
-def delete_run(db: sqlite3.Connection, ids: Json) -> None:
+def delete_run(db: sqlite3.Connection, ids: Ids) -> None:
     db.execute("PRAGMA journal_size_limit = 0")  # Or the journal would keep what is deleted.
     for table in tables(db) & {"events", "breaks", "runs"}:
         db.execute(f"DELETE FROM {table} WHERE agent_id = :agent_id AND run_id = :run_id", ids)
 
 
-# ---- The MCP server ---------------------------------------------------------------------------
+# ---- 7. The MCP server --------------------------------------------------------------------------
 
 INSTRUCTIONS = (
     "Notices when you are going round in circles. Call coffee_report_event after each failure, "
@@ -865,29 +1024,29 @@ INSTRUCTIONS = (
 )
 
 
-def coffee_report_event(event: Json) -> Json:
+def coffee_report_event(event: Event) -> JsonObject:
     """Record a call, failure, rate limit or milestone, and get advice on what to do next."""
     event_id, run, _ = record(event)
     return {"event_id": event_id, "state": state_of(run), "recovery": recovery_of(run)}
 
 
-def coffee_get_state(ids: Json) -> Json:
+def coffee_get_state(ids: Ids) -> JsonObject:
     """Get a run's status, scores and last checkpoint, and its counts since the last break."""
     return state_of(read_run(ids))
 
 
-def coffee_recommend_recovery(ids: Json) -> Json:
+def coffee_recommend_recovery(ids: Ids) -> JsonObject:
     """Get a run's state and the current advice, without recording anything."""
     run = read_run(ids)
     return {"state": state_of(run), "recovery": recovery_of(run)}
 
 
-def coffee_take_break(arguments: Json) -> Json:
+def coffee_take_break(arguments: JsonObject) -> JsonObject:
     """Save a checkpoint (4,000 characters of each text) and reset the run's counts."""
     pause = {"event_type": "coffee_break", "message": arguments["reason"]}
     _, run, before = record(check_arguments(pause, EVENT) | arguments)
     return {
-        **{name: run[name] for name in IDS},
+        **ids_of(run),
         "coffee_message": "Checkpoint saved. Take a sip, then take one small step.",
         "emoji": "\N{HOT BEVERAGE}",
         "recovery": before,
@@ -896,14 +1055,14 @@ def coffee_take_break(arguments: Json) -> Json:
     }
 
 
-def coffee_clear_run(ids: Json) -> Json:
+def coffee_clear_run(ids: Ids) -> JsonObject:
     """Delete a run's events and checkpoints for good. Only for starting over on purpose."""
     with store(write=True) as db:
         delete_run(db, ids)
     return {"status": "cleared", **ids}
 
 
-TOOLS: dict[str, tuple[Callable[[Json], Json], Json, str]] = {
+TOOLS: dict[str, tuple[Callable[[Any], JsonObject], Spec, str]] = {
     "coffee_report_event": (coffee_report_event, EVENT, "adds"),
     "coffee_get_state": (coffee_get_state, IDS, "reads"),
     "coffee_recommend_recovery": (coffee_recommend_recovery, IDS, "reads"),
@@ -921,7 +1080,7 @@ PROMPT = {
 }
 
 
-def describe_tool(name: str) -> Json:
+def describe_tool(name: str) -> JsonObject:
     function, spec, effect = TOOLS[name]
     types = {bool: "boolean", int: "integer", str: "string"}
     properties = {
@@ -937,20 +1096,20 @@ def describe_tool(name: str) -> Json:
     }
 
 
-def call_tool(params: Any) -> Json:
+def call_tool(params: Any) -> JsonObject:
     try:
         if params.name not in TOOLS:
             raise CoffeeError("unknown_tool", f"The tools are {', '.join(TOOLS)}.")
         function, spec, _ = TOOLS[params.name]
         reply = function(check_arguments(params.arguments or {}, spec))
     except CoffeeError as error:
-        reply = {"error": error.args[0], "message": str(error)}
+        reply = {"error": error.code, "message": str(error)}
     # Some clients show the model only the text, and others only the structure.
     content = [{"type": "text", "text": json.dumps(reply, ensure_ascii=False)}]
     return {"content": content, "structuredContent": reply, "isError": "error" in reply}
 
 
-def read_resource(params: Any) -> Json:
+def read_resource(params: Any) -> JsonObject:
     from urllib.parse import unquote
 
     if match := re.fullmatch(r"coffee://runs/(.*)/timeline", params.uri):
@@ -964,7 +1123,7 @@ def read_resource(params: Any) -> Json:
     return {"contents": [{"uri": params.uri, "mimeType": "application/json", "text": text}]}
 
 
-def get_prompt(params: Any) -> Json:
+def get_prompt(params: Any) -> JsonObject:
     if params.name != PROMPT["name"]:
         raise CoffeeError("invalid_arguments", f"The only prompt is {PROMPT['name']}.")
     review = coffee_recommend_recovery(check_arguments(params.arguments or {}, IDS))
@@ -987,12 +1146,12 @@ def serve() -> None:
     gc.freeze()
     gc.enable()
 
-    def handler(result: Any, answer: Callable[[Any], Json]) -> Any:
+    def handler(result: Any, answer: Callable[[Any], JsonObject]) -> Any:
         async def handle(context: object, params: Any) -> Any:
             try:
                 return result.model_validate(answer(params))
             except CoffeeError as error:
-                asked_badly = error.args[0] == "invalid_arguments"
+                asked_badly = error.code == "invalid_arguments"
                 code = types.INVALID_PARAMS if asked_badly else types.INTERNAL_ERROR
                 raise MCPError(code, str(error)) from None
 
@@ -1014,7 +1173,8 @@ def serve() -> None:
         on_list_prompts=handler(types.ListPromptsResult, lambda _: {"prompts": [PROMPT]}),
         on_get_prompt=handler(types.GetPromptResult, get_prompt),
     )
-    server.middleware.clear()  # The SDK's tracing costs time on every call, even with no exporter.
+    # The SDK's tracing costs time on every call, even with no exporter. The list is provisional.
+    getattr(server, "middleware", []).clear()
 
     async def run() -> None:
         async with stdio_server() as (reader, writer):
@@ -1024,17 +1184,17 @@ def serve() -> None:
         anyio.run(run)
 
 
-# ---- The hook ---------------------------------------------------------------------------------
+# ---- 8. The hook --------------------------------------------------------------------------------
 
 HOOK_PATIENCE = 1  # seconds to wait for the store: enough for parallel calls, too few to stall
 REMIND_EVERY = 5  # events, while the same advice lasts
 
 
-def specific(event: str, **fields: str) -> Json:
+def specific(event: str, **fields: str) -> JsonObject:
     return {"hookSpecificOutput": {"hookEventName": event, **fields}}
 
 
-CLAUDE_CODE: Json = {
+CLAUDE_CODE: JsonObject = {
     "conversation": "session_id",
     "before": ["PreToolUse"],
     "after": ["PostToolUse", "PostToolUseFailure"],
@@ -1049,7 +1209,7 @@ CLAUDE_CODE: Json = {
     "header": {},
 }
 # Each row says how a client differs from Claude Code.
-CLIENTS: dict[str, Json] = {
+CLIENTS: dict[str, JsonObject] = {
     "claude-code": CLAUDE_CODE,
     "codex": {"after": ["PostToolUse"], "files": ("~/.codex/hooks.json", "~/.codex/config.toml")},
     "gemini": {
@@ -1097,7 +1257,7 @@ def text_of(value: Any) -> str:
     return str(value or "")
 
 
-def outcome_of(payload: Json) -> tuple[bool, str]:
+def outcome_of(payload: JsonObject) -> tuple[bool, str]:
     """Whether a call succeeded, and what it said. Every client has its own way of telling."""
     if error := payload.get("error") or payload.get("error_message"):
         return False, text_of(error)
@@ -1116,7 +1276,7 @@ def outcome_of(payload: Json) -> tuple[bool, str]:
     return not failed, re.sub(wrapping, "", text).strip()
 
 
-def advice_text(run: Json) -> str:
+def advice_text(run: Run) -> str:
     advice = recovery_of(run)
     wait = f" Cooldown: {advice['cooldown_seconds']} s." if advice["cooldown_seconds"] else ""
     return (
@@ -1127,7 +1287,7 @@ def advice_text(run: Json) -> str:
     )
 
 
-def before_call(call: Json) -> str:
+def before_call(call: Event) -> str:
     if call_of(call) not in read_run(call, HOOK_PATIENCE)["dead_ends"]:
         return ""
     return (
@@ -1136,14 +1296,14 @@ def before_call(call: Json) -> str:
     )
 
 
-def after_call(call: Json, payload: Json) -> str:
+def after_call(call: Event, payload: JsonObject) -> str:
     response = payload.get("tool_response")
     cut_short = payload.get("is_interrupt") or payload.get("failure_type") == "permission_denied"
     if cut_short or (isinstance(response, dict) and response.get("interrupted")):
         return ""  # It never ran to its end, so its result says nothing of a loop.
     success, text = outcome_of(payload)
     event = call | {"event_type": "tool_call" if success else "tool_error", "success": success}
-    event |= {"message": convert(ends(text, MAX_TEXT), "", MAX_TEXT)}
+    event["message"] = convert(shorten(text, MAX_TEXT), "", MAX_TEXT)
     with suppress(ValueError, TypeError, OverflowError):
         took: Any = payload.get("duration_ms", payload.get("duration"))
         event["latency_ms"] = convert(round(took), 0, 0)
@@ -1153,25 +1313,25 @@ def after_call(call: Json, payload: Json) -> str:
     return advice_text(run) if urgent and run["advice_age"] % REMIND_EVERY == 0 else ""
 
 
-def person_spoke(ids: Json) -> None:
+def person_spoke(ids: Ids) -> None:
     """Start afresh, in any subagent that is denied a call too. The words are not kept."""
     family = (
         "agent_id = :agent_id AND run_id BETWEEN :run_id || '/' AND :run_id || '0'"  # SESSION/*
     )
     subagents = find_runs(family, ids, HOOK_PATIENCE)
     for run in [ids, *(run for run in subagents if read_run(run, HOOK_PATIENCE)["dead_ends"])]:
-        record(check_arguments(run | {"event_type": "user_message"}, EVENT), HOOK_PATIENCE)
+        record(check_arguments({**run, "event_type": "user_message"}, EVENT), HOOK_PATIENCE)
 
 
-def hand_back(ids: Json) -> str:
+def hand_back(ids: Ids) -> str:
     checkpoint = read_run(ids, HOOK_PATIENCE)["last_checkpoint"] or {}
-    lines = [f"{name}: {quote(checkpoint[name])}" for name in CHECKPOINT if checkpoint.get(name)]
+    lines = [f"{name}: {quote(text)}" for name in CHECKPOINT if (text := checkpoint.get(name))]
     if not lines:
         return ""
     return "\n".join(["need-coffee kept your last checkpoint, quoted here:", *lines])
 
 
-def answer_hook(name: str, enforce: bool, payload: Any) -> Json | None:
+def answer_hook(name: str, enforce: bool, payload: Any) -> JsonObject | None:
     """Act on one payload, and return what the client should be told, if anything."""
     client = CLAUDE_CODE | CLIENTS[name]
     conversation = isinstance(payload, dict) and payload.get(client["conversation"])
@@ -1187,7 +1347,7 @@ def answer_hook(name: str, enforce: bool, payload: Any) -> Json | None:
     elif moment in client["before"] + client["after"] and not tool.endswith(tuple(TOOLS)):
         if not tool:
             raise ValueError("the payload needs tool_name")
-        command = ends(command_of(payload.get("tool_input")), MAX_TEXT)
+        command = shorten(command_of(payload.get("tool_input")), MAX_TEXT)
         call = check_arguments(ids | {"tool_name": tool, "command": command}, EVENT)
         if moment in client["after"]:
             text = after_call(call, payload)
@@ -1214,7 +1374,7 @@ def hook(arguments: list[str]) -> None:
         print(printable(f"need-coffee: hook skipped: {error}"), file=sys.stderr)
 
 
-# ---- The terminal -----------------------------------------------------------------------------
+# ---- 9. The terminal ----------------------------------------------------------------------------
 
 
 def printable(text: str) -> str:
@@ -1222,7 +1382,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def print_event(label: str, event: Json) -> None:
+def print_event(label: str, event: Any) -> None:
     """One line for the event, then one for any advice and for each part of a checkpoint."""
     advice = event.get("advice", {"action": "-"})  # AgentNeedCoffee stored no advice.
     what = f"{event['tool_name']} {event['command']}".strip() or event["message"]
@@ -1283,8 +1443,8 @@ def watch() -> None:
         time.sleep(0 if events else 0.25)
 
 
-def without_repeats(pairs: list[tuple[str, Any]]) -> Json:
-    unique: Json = {}
+def without_repeats(pairs: list[tuple[str, Any]]) -> JsonObject:
+    unique: JsonObject = {}
     for name, value in pairs:
         if name in unique:
             raise ValueError(f"{name[:60]!r} is given twice")
@@ -1292,12 +1452,10 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> Json:
     return unique
 
 
-def parse_event(line: str) -> Json:
+def parse_event(line: str) -> Event:
     if len(line) > MAX_INPUT:
         raise ValueError(f"it is over {MAX_INPUT:,} characters long")
-    if re.search(r"[\udc80-\udcff]", line):
-        raise ValueError("it is not UTF-8; save the file as UTF-8")
-    given = json.loads(line.lstrip("\N{BYTE ORDER MARK}"), object_pairs_hook=without_repeats)
+    given = json.loads(line.encode(), object_pairs_hook=without_repeats)
     if not isinstance(given, dict):
         raise ValueError("each line must be one JSON object")
     moment = given.pop("created_at", None)
@@ -1307,10 +1465,11 @@ def parse_event(line: str) -> Json:
             moment = at.replace(tzinfo=at.tzinfo or UTC).isoformat()
     except (ValueError, TypeError):
         raise ValueError("'created_at' must be a time like 2026-01-05T09:00:00Z") from None
-    return check_arguments(given, EVENT) | {"created_at": moment}
+    event: Event = check_arguments(given, EVENT)
+    return event | {"created_at": moment}
 
 
-def read_events(file: str) -> Iterator[tuple[int, Json]]:
+def read_events(file: str) -> Iterator[tuple[int, Event]]:
     """Each event of a JSON Lines file, with its line number."""
     with open(0 if file == "-" else file, "rb") as raw:
         encoding = json.detect_encoding(raw.peek(4))  # PowerShell's `>` writes UTF-16.
@@ -1322,23 +1481,26 @@ def read_events(file: str) -> Iterator[tuple[int, Json]]:
                 number += 1
         except (ValueError, RecursionError, CoffeeError) as error:
             cause = str(error)
-            if isinstance(error, json.JSONDecodeError):
+            if isinstance(error, UnicodeError):
+                cause = "it is not UTF-8; save the file as UTF-8"
+            elif isinstance(error, json.JSONDecodeError):
                 cause = f"not a whole JSON object: {error.msg} (column {error.pos + 1})"
             raise CoffeeError("invalid_line", f"{file}, line {number}: {cause}") from None
 
 
 def replay(file: str, as_json: bool) -> None:
     """Run the policy over JSON lines of coffee_report_event arguments, touching no store."""
-    runs: dict[tuple[str, str], Json] = {}
+    runs: dict[tuple[str, str], Run] = {}
     for number, event in read_events(file):
         pair = event["agent_id"], event["run_id"]
         run = runs[pair] = runs.get(pair) or new_run(*pair)
         advance(run, event, observe(event))
         if as_json:
-            answer = {name: run["advice"][name] for name in ("action", "severity", "reason")}
+            recovery = recovery_of(run)
+            answer = {name: recovery[name] for name in ("action", "severity", "reason")}
             print(json.dumps({"run_id": run["run_id"], "status": run["status"], **answer}))
         else:
-            print_event(f"{number:>3}  {run['run_id']}", event | {"advice": run["advice"]})
+            print_event(f"{number:>3}  {run['run_id']}", {**event, "advice": run["advice"]})
     if not runs:
         print(printable(f"need-coffee: {file} has no events."), file=sys.stderr)
 
@@ -1350,7 +1512,7 @@ def prune(older_than: int) -> None:
     with store(write=True) as db:
         old = db.execute(f"{query} WHERE created_at < ?", [cutoff]).fetchall()
         for ids in old:
-            delete_run(db, dict(ids))
+            delete_run(db, ids_of(ids))
         db.commit()
         print(f"Deleted {len(old):,} run(s).")
         db.execute("VACUUM")
@@ -1375,7 +1537,7 @@ def config(client: str, enforce: bool) -> None:
     row = CLAUDE_CODE | CLIENTS[client]
     entry = row["entry"](hook_command(client, enforce))
     moments = row["before"] * enforce + row["after"] + row["person"] + row["start"]
-    server: Json = {"command": sys.executable, "args": [os.path.abspath(__file__), "serve"]}
+    server: JsonObject = {"command": sys.executable, "args": [os.path.abspath(__file__), "serve"]}
     hooks_file, server_file = row["files"]
     blocks = {hooks_file: row["header"] | {"hooks": {moment: [entry] for moment in moments}}}
     blocks.setdefault(server_file, {})["mcpServers"] = {"need-coffee": server}
@@ -1396,14 +1558,14 @@ def demo() -> None:
 
     test = {"event_type": "tool_call", "tool_name": "Bash", "command": "pytest -q"}
     failure = "KeyError: 'encoding'. 1 failed in 0.{}s"
-    script: list[tuple[str, Json]] = [
+    script: list[tuple[str, JsonObject]] = [
         *(("report_event", test | {"success": False, "message": failure.format(n)}) for n in "415"),
         ("take_break", {"goal": "Make the tests pass", "next_action": "Default the encoding"}),
         ("report_event", test | {"tool_name": "Edit", "command": "reader.py", "message": "saved"}),
         ("report_event", test | {"message": "12 passed in 0.4s"}),
     ]
 
-    async def play(folder: str) -> Json:
+    async def play(folder: str) -> JsonObject:
         env = {"AGENT_NEED_COFFEE_DB": os.path.join(folder, "demo.sqlite3")}
         server = StdioServerParameters(command=sys.executable, args=[__file__, "serve"], env=env)
         async with Client(server) as client:
@@ -1422,14 +1584,14 @@ def whole_number(text: str) -> int:
     return int(convert(text, 0, 0))
 
 
-def parse_command(arguments: list[str]) -> Json:
+def parse_command(arguments: list[str]) -> JsonObject:
     import argparse
 
     as_json = {"--json": {"action": "store_true", "dest": "as_json", "help": "print JSON"}}
     enforce = {"--enforce": {"action": "store_true", "help": "deny a call that is a dead end"}}
     limit = {"type": whole_number, "default": 200, "metavar": "N", "help": "the newest N (200)"}
     days = {"type": whole_number, "required": True, "metavar": "DAYS"}
-    commands: dict[str, tuple[Callable[..., None], Json]] = {
+    commands: dict[str, tuple[Callable[..., None], JsonObject]] = {
         "demo": (demo, {}),
         "serve": (serve, {}),
         "config": (config, {"client": {"choices": CLIENTS}, **enforce}),

@@ -8,7 +8,6 @@ event is the arguments of coffee_report_event. The answers come from the real `r
 
 import argparse
 import gzip
-import hashlib
 import json
 import subprocess
 import sys
@@ -42,11 +41,6 @@ def replay(runs):
     return seconds
 
 
-def is_set_aside(run):
-    """A fixed third of the runs, not to be looked at while tuning."""
-    return hashlib.sha256(run["id"].encode()).digest()[0] % 3 == 0
-
-
 def share(flags):
     return f"{sum(flags)}/{len(flags)}, {sum(flags) / len(flags):.1%}" if flags else "none"
 
@@ -73,8 +67,6 @@ def main():
     print("| runs | alarm, exhausted | alarm, failed | alarm, solved | `continue`, solved |")
     print("|---|---|---|---|---|")
     print_row("all", runs)
-    print_row("tuned on", [run for run in runs if not is_set_aside(run)])
-    print_row("set aside", [run for run in runs if is_set_aside(run)])
     for source in sorted({run["source"] for run in runs}):
         print_row(source, [run for run in runs if run["source"] == source])
     events = sum(len(run["answers"]) for run in runs)

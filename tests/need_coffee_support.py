@@ -7,19 +7,24 @@ import subprocess
 import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 from mcp import StdioServerParameters
-from support import NEW, ROOT, Caller, Wire, connect, process
+from support import ROOT, Caller, Wire, connect, process
 
 import need_coffee
 
 SCRIPT = ROOT / "need_coffee.py"
 RELEASED = ROOT / "tests" / "released" / "need_coffee"
-COMMAND = [sys.executable, str(SCRIPT)]
+# Imported and without site packages, as the installed hook is, so that it starts quickly.
+LAUNCH = "import sys; sys.path.append(sys.argv.pop(1)); from need_coffee import main; main()"
+COMMAND = [sys.executable, "-IS", "-c", LAUNCH, str(ROOT)]
 
 
 def store_file():
-    return Path.home() / ".agent_need_coffee" / "coffee.sqlite3"
+    return Path(
+        os.getenv("AGENT_NEED_COFFEE_DB") or Path.home() / ".agent_need_coffee/coffee.sqlite3"
+    )
 
 
 def sql(statement, *values):
@@ -84,16 +89,25 @@ class CoffeeCaller(CoffeeTools, Caller): ...
 class CoffeeWire(CoffeeTools, Wire): ...
 
 
-def connected(era=NEW):
+def connected(era, store):
     """A real server process, with the SDK's client on it."""
     arguments = [str(SCRIPT), "serve"]
-    server = StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))
+    env = {"AGENT_NEED_COFFEE_DB": str(store)}
+    server = StdioServerParameters(command=sys.executable, args=arguments, env=env)
     return connect(server, era, CoffeeCaller)
 
 
+class CoffeeHandler(CoffeeTools):
+    def result(self, tool, arguments):
+        return need_coffee.call_tool(SimpleNamespace(name=tool, arguments=arguments))
+
+
 @contextmanager
-def serving():
-    """A real server process behind bare pipes, so that a test can kill it in mid-call."""
+def serving(real=True):
+    """A server process behind bare pipes or, to save its start, the same handler in this one."""
+    if not real:
+        yield CoffeeHandler()
+        return
     with process(SCRIPT, "serve") as child:
         yield CoffeeWire(child)
 

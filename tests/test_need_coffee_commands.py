@@ -1,10 +1,10 @@
 """The terminal commands."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
 
 import pytest
 from hypothesis import given
@@ -131,8 +131,15 @@ ODD = st.dictionaries(st.sampled_from([*need_coffee.EVENT, "created_at"]), ANYTH
 def test_any_file_replays_or_has_its_bad_line_named(tmp_path, capsys, events, tail):
     file = tmp_path / "events.jsonl"
     file.write_bytes(jsonl([{"tokens": 1}, *events]) + tail)
-    with suppress(need_coffee.CoffeeError):
+    try:
         need_coffee.replay(str(file), as_json=True)
+        refusal = None
+    except need_coffee.CoffeeError as error:
+        refusal = re.fullmatch(rf"(?s){re.escape(str(file))}, line (\d+): .+", str(error))
+        assert refusal, error
     answers = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-    assert len(answers) > len(events)
+    lines = file.read_bytes().splitlines()
+    accepted = lines[: int(refusal[1]) - 1] if refusal else lines
+    assert not refusal or len(events) + 1 < int(refusal[1]) <= len(lines)
+    assert len(answers) == sum(bool(line.decode().strip()) for line in accepted)
     assert {answer["status"] for answer in answers} <= set(need_coffee.STATUSES)

@@ -266,13 +266,13 @@ def test_the_cooldown_obeys_the_service(message, seconds):
 
 def test_what_a_run_remembers_does_not_grow():
     events = rounds(1000, lambda n: [read(n), failed("sh", f"./t{n}", f"case {n} broke")])
-    sizes = [len(json.dumps(run)) for run in fold(events)]
-    assert sizes[-1] < 1.05 * sizes[500]
+    early, late = [len(json.dumps(run)) for n, run in enumerate(fold(events)) if n in (500, 1999)]
+    assert late < 1.05 * early
 
 
-def test_no_text_makes_a_pattern_blow_up():
-    """A quadratic pattern would take hours over these, and the command would be stopped."""
+def test_no_text_makes_a_pattern_blow_up(full):
+    """A quadratic pattern would take many minutes over these, and the command would be stopped."""
     units = [*"1a /.-:\x1b", "1.", "0x", "tmp/", "pid ", "sk-", "token=", "://a:", "\x1b["]
-    texts = [unit * (1_000_000 // len(unit)) for unit in units]
+    texts = [unit * ((1_000_000 if full else 200_000) // len(unit)) for unit in units]
     answers = replay(failed("sh", text[:50_000], text) for text in texts)
     assert len(answers) == len(units)

@@ -2,11 +2,22 @@
 
 import json
 import re
+import shutil
 
 import pytest
 from mcp import MCPError
-from need_coffee_support import ROOT, cli, connected, failed, ok, replay, sql, stored_bytes
-from support import ERAS
+from need_coffee_support import (
+    ROOT,
+    CoffeeWire,
+    cli,
+    connected,
+    failed,
+    ok,
+    replay,
+    sql,
+    stored_bytes,
+)
+from support import ERAS, NEW, OLD, process
 
 import need_coffee
 
@@ -14,54 +25,69 @@ IDS = {"agent_id": "bot/1", "run_id": "fix tests/é"}
 FAILURE = IDS | {"event_type": "tool_error", "signature": "pytest-same-assertion"}
 
 
-@pytest.mark.parametrize("era", ERAS)
-def test_a_loop_a_break_and_a_review(era):
-    with connected(era) as client:
-        client.call("report_event", **IDS | {"run_id": "earlier"})
-        for _ in range(3):
-            reply = client.call("report_event", **FAILURE)
-        state, recovery = reply["state"], reply["recovery"]
-        assert (reply["event_id"], state["status"]) == (4, "stuck")
-        assert (recovery["severity"], recovery["action"]) == ("high", "create_checkpoint")
-        assert state["dominant_failure_signature"] == "pytest-same-assertion"
-        assert state["repeated_failure_count"] == state["failure_events"] == 3
-        assert (state["loop_score"], state["friction_score"]) == (0.6, 0.6)
-        assert client.call("get_state", **IDS) == state
-        assert client.call("recommend_recovery", **IDS)["recovery"] == recovery
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    """One server for each era, since starting one takes longer than any test here."""
+    path = tmp_path_factory.mktemp("served") / "store" / "coffee.sqlite3"
+    with connected(OLD, path) as old, connected(NEW, path) as new:
+        yield path, {OLD: old, NEW: new}
 
-        pause = client.call("take_break", **IDS, goal="green", next_action="bisect")
-        after = pause["state_after_break"]
-        assert pause["recovery"] == recovery
-        assert (after["status"], after["total_events"], after["loop_score"]) == ("steady", 0, 0)
-        assert after["last_checkpoint"] == pause["checkpoint"]
-        assert pause["checkpoint"]["next_action"] == "bisect"
 
-        prompt = client.ask("get_prompt", "coffee_recovery_review", IDS)
-        review = prompt["messages"][0]["content"]["text"]
-        assert "exactly one next action" in review
-        assert '"next_action": "bisect"' in review
-        assert json.loads(client.read("coffee://agents/bot%2F1/state")) == after
-        timeline = json.loads(client.read("coffee://runs/fix%20tests%2F%C3%A9/timeline"))
-        kinds = [event["event_type"] for event in timeline["events"]]
-        assert (kinds, timeline["omitted"]) == (["tool_error"] * 3 + ["coffee_break"], 0)
-        assert json.loads(client.read("coffee://runs/nobody/timeline"))["events"] == []
-        assert len(client.ask("list_resource_templates")["resourceTemplates"]) == 2
-        prompts = client.ask("list_prompts")["prompts"]
-        assert [listed["name"] for listed in prompts] == ["coffee_recovery_review"]
-        with pytest.raises(MCPError, match="The resources are"):
-            client.read("coffee://elsewhere")
-        with pytest.raises(MCPError, match="'runid' is not an argument"):
-            client.ask("get_prompt", "coffee_recovery_review", {"runid": "x"})
+@pytest.fixture
+def client(servers, request, monkeypatch):
+    path, clients = servers
+    monkeypatch.setenv("AGENT_NEED_COFFEE_DB", str(path))
+    shutil.rmtree(path.parent, ignore_errors=True)
+    return clients[getattr(request, "param", NEW)]
 
-        empty = client.call("take_break", **IDS)
-        assert empty["checkpoint"] == pause["checkpoint"]
-        assert client.call("clear_run", **IDS) == {"status": "cleared", **IDS}
-        assert client.call("get_state", **IDS)["last_event_at"] is None
+
+@pytest.mark.parametrize("client", ERAS, indirect=True)
+def test_a_loop_a_break_and_a_review(client):
+    client.call("report_event", **IDS | {"run_id": "earlier"})
+    for _ in range(3):
+        reply = client.call("report_event", **FAILURE)
+    state, recovery = reply["state"], reply["recovery"]
+    assert (reply["event_id"], state["status"]) == (4, "stuck")
+    assert (recovery["severity"], recovery["action"]) == ("high", "create_checkpoint")
+    assert state["dominant_failure_signature"] == "pytest-same-assertion"
+    assert state["repeated_failure_count"] == state["failure_events"] == 3
+    assert (state["loop_score"], state["friction_score"]) == (0.6, 0.6)
+    assert client.call("get_state", **IDS) == state
+    assert client.call("recommend_recovery", **IDS)["recovery"] == recovery
+
+    pause = client.call("take_break", **IDS, goal="green", next_action="bisect")
+    after = pause["state_after_break"]
+    assert pause["recovery"] == recovery
+    assert (after["status"], after["total_events"], after["loop_score"]) == ("steady", 0, 0)
+    assert after["last_checkpoint"] == pause["checkpoint"]
+    assert pause["checkpoint"]["next_action"] == "bisect"
+
+    prompt = client.ask("get_prompt", "coffee_recovery_review", IDS)
+    review = prompt["messages"][0]["content"]["text"]
+    assert "exactly one next action" in review
+    assert '"next_action": "bisect"' in review
+    assert json.loads(client.read("coffee://agents/bot%2F1/state")) == after
+    timeline = json.loads(client.read("coffee://runs/fix%20tests%2F%C3%A9/timeline"))
+    kinds = [event["event_type"] for event in timeline["events"]]
+    assert (kinds, timeline["omitted"]) == (["tool_error"] * 3 + ["coffee_break"], 0)
+    assert json.loads(client.read("coffee://runs/nobody/timeline"))["events"] == []
+    assert len(client.ask("list_resource_templates")["resourceTemplates"]) == 2
+    prompts = client.ask("list_prompts")["prompts"]
+    assert [listed["name"] for listed in prompts] == ["coffee_recovery_review"]
+    with pytest.raises(MCPError, match="The resources are"):
+        client.read("coffee://elsewhere")
+    with pytest.raises(MCPError, match="'runid' is not an argument"):
+        client.ask("get_prompt", "coffee_recovery_review", {"runid": "x"})
+
+    empty = client.call("take_break", **IDS)
+    assert empty["checkpoint"] == pause["checkpoint"]
+    assert client.call("clear_run", **IDS) == {"status": "cleared", **IDS}
+    assert client.call("get_state", **IDS)["last_event_at"] is None
     assert sql("SELECT run_id FROM events") == [("earlier",)]
     assert b"bisect" not in stored_bytes()
 
 
-def test_arguments_are_checked_by_name():
+def test_arguments_are_checked_by_name(client):
     wrong = [
         {"sucess": False},
         {"success": "maybe"},
@@ -75,51 +101,67 @@ def test_arguments_are_checked_by_name():
         {"message": "x" * 2_000_001},
         {"run_id": "x" * 501},
     ]
-
-    with connected() as client:
-        for arguments in wrong:
-            reply = client.call("report_event", **arguments)
-            assert reply["error"] == "invalid_arguments"
-            assert reply["message"].startswith(repr(*arguments))
-        assert client.call("brew")["error"] == "unknown_tool"
-        quoted = {"success": "false", "tokens": "3", "wait_for_previous": True}
-        reply = client.call("report_event", **quoted, message="x" * 2_000_000)
-        assert (reply["event_id"], reply["state"]["failure_events"]) == (1, 1)
-        assert reply["state"]["total_tokens"] == 3
+    for arguments in wrong:
+        reply = client.call("report_event", **arguments)
+        assert reply["error"] == "invalid_arguments"
+        assert reply["message"].startswith(repr(*arguments))
+    assert client.call("brew")["error"] == "unknown_tool"
+    quoted = {"success": "false", "tokens": "3", "wait_for_previous": True}
+    reply = client.call("report_event", **quoted, message="x" * 2_000_000)
+    assert (reply["event_id"], reply["state"]["failure_events"]) == (1, 1)
+    assert reply["state"]["total_tokens"] == 3
     assert len(stored_bytes()) < 100_000
 
 
-def test_the_server_answers_as_replay_does_and_keeps_the_newest_events():
+def test_the_server_answers_as_replay_does_and_keeps_the_newest_events(client):
     events = [ok("Read", f"f{n}", f"text {n}") for n in range(200)]
     events += [failed("sh", "make", "no")] * 5 + [{"event_type": "coffee_break"}]
     events += [failed("sh", "make", "no"), {"event_type": "user_message"}]
-
-    with connected() as client:
-        for event, expected in zip(events, replay(events), strict=True):
-            reply = client.call("report_event", **event)
-            assert expected.items() <= (reply["state"] | reply["recovery"]).items()
-        timeline = json.loads(client.read("coffee://runs/default/timeline"))
-        assert [event["event_id"] for event in timeline["events"]] == list(range(9, 209))
-        assert timeline["omitted"] == 8
+    for event, expected in zip(events, replay(events), strict=True):
+        reply = client.call("report_event", **event)
+        assert expected.items() <= (reply["state"] | reply["recovery"]).items()
+    timeline = json.loads(client.read("coffee://runs/default/timeline"))
+    assert [event["event_id"] for event in timeline["events"]] == list(range(9, 209))
+    assert timeline["omitted"] == 8
     assert cli("timeline", "default", "--limit", 1)[0].startswith("207 earlier events")
 
 
-def test_the_skill_names_only_what_exists():
+def test_the_skill_names_only_what_exists(client):
     skill = (ROOT / "skills" / "agent-need-coffee" / "SKILL.md").read_text(encoding="utf-8")
     assert re.match(r"---\nname: agent-need-coffee\ndescription: .+\n---\n", skill)
-
-    with connected() as client:
-        tools = {tool["name"]: tool for tool in client.ask("list_tools")["tools"]}
-        destructive = [name for name in tools if tools[name]["annotations"]["destructiveHint"]]
-        assert destructive == ["coffee_clear_run"]
-        for name, arguments in re.findall(r"^(coffee_\w+) (\{.*?\})$", skill, re.M | re.S):
-            assert not client.result(name, json.loads(arguments))["isError"]
-        reply = client.call("recommend_recovery")
-        known = {*tools, *need_coffee.NEXT_STEPS, *reply, *reply["state"], *reply["recovery"]}
-        for tool in tools.values():
-            known |= set(tool["inputSchema"]["properties"])
-        types = tools["coffee_report_event"]["inputSchema"]["properties"]["event_type"]
-        known |= set(re.findall(r"\w+", types["description"]))
-        named = set(re.findall(r"`([a-z_]+)`", skill))
-        assert {*tools, *need_coffee.NEXT_STEPS} <= named <= known
+    tools = {tool["name"]: tool for tool in client.ask("list_tools")["tools"]}
+    destructive = [name for name in tools if tools[name]["annotations"]["destructiveHint"]]
+    assert destructive == ["coffee_clear_run"]
+    for name, arguments in re.findall(r"^(coffee_\w+) (\{.*?\})$", skill, re.M | re.S):
+        assert not client.result(name, json.loads(arguments))["isError"]
+    reply = client.call("recommend_recovery")
+    known = {*tools, *need_coffee.NEXT_STEPS, *reply, *reply["state"], *reply["recovery"]}
+    for tool in tools.values():
+        known |= set(tool["inputSchema"]["properties"])
+    types = tools["coffee_report_event"]["inputSchema"]["properties"]["event_type"]
+    known |= set(re.findall(r"\w+", types["description"]))
+    named = set(re.findall(r"`([a-z_]+)`", skill))
+    assert {*tools, *need_coffee.NEXT_STEPS} <= named <= known
     assert sql("SELECT count(*) FROM events") == [(2,)]
+
+
+WITHOUT_MIDDLEWARE = """
+import mcp.server, need_coffee
+
+class Server(mcp.server.Server):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.hidden = vars(self).pop("middleware")
+
+    async def run(self, *arguments):
+        self.middleware = self.hidden
+        await super().run(*arguments)
+
+mcp.server.Server = Server
+need_coffee.serve()
+"""
+
+
+def test_it_serves_on_an_sdk_without_the_provisional_middleware_list():
+    with process("-c", WITHOUT_MIDDLEWARE) as child:
+        assert CoffeeWire(child).call("get_state")["status"] == "steady"

@@ -1,4 +1,7 @@
-"""The store under crashes, rivals and damage, through real server processes."""
+"""The store under crashes, rivals and damage, on real files.
+
+Where no process has to die or be limited, the server is a process of its own only with --full.
+"""
 
 import itertools
 import json
@@ -13,8 +16,10 @@ from contextlib import closing, suppress
 import pytest
 from need_coffee_support import cli, serving, sql, store_file, stored_bytes, write_old_store
 
+import need_coffee
 
-def test_an_old_store_opens_whole_when_many_start_at_once():
+
+def test_an_old_store_opens_whole_when_many_start_at_once(full):
     write_old_store()
     events, breaks = sql("SELECT * FROM events"), sql("SELECT * FROM breaks")
     with ThreadPoolExecutor(8) as pool:
@@ -26,7 +31,7 @@ def test_an_old_store_opens_whole_when_many_start_at_once():
     assert len(cli("timeline", "old")[0].splitlines()) == 6
     assert os.name == "nt" or store_file().stat().st_mode & 0o777 == 0o600
 
-    with serving() as server:
+    with serving(full) as server:
         ids = {"agent_id": "bot", "run_id": "old"}
         reply = server.call("report_event", **ids, success=False, signature="bad-token")
         assert (reply["event_id"], reply["state"]["status"]) == (7, "stuck")
@@ -35,8 +40,8 @@ def test_an_old_store_opens_whole_when_many_start_at_once():
 
 
 @pytest.mark.parametrize("way", ["clear_run", "prune"])
-def test_deleted_text_is_left_in_no_file_beside_a_running_server(way):
-    with serving() as server:
+def test_deleted_text_is_left_in_no_file_beside_a_running_server(way, full):
+    with serving(full) as server:
         for number in range(30):
             server.call("report_event", message=f"confidential {number}")
         assert b"confidential" in stored_bytes()
@@ -57,8 +62,9 @@ def test_a_migration_that_fails_leaves_no_trace():
 
 
 def test_no_answered_event_is_lost_or_doubled_by_kills(full):
-    kills_each, answered = 25 if full else 1, {}
-    everyone_is_up = threading.Barrier(8, timeout=120)
+    writers, kills_each = (8, 25) if full else (2, 1)
+    answered = {}
+    everyone_is_up = threading.Barrier(writers, timeout=120)
 
     def writer(number):
         chance, serial = random.Random(number), itertools.count()
@@ -71,15 +77,22 @@ def test_no_answered_event_is_lost_or_doubled_by_kills(full):
                     reply = server.call("report_event", message=message, tokens=1)
                     answered[message] = reply["event_id"]
 
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(writer, range(8)))
+    with ThreadPoolExecutor(writers) as pool:
+        list(pool.map(writer, range(writers)))
     (state,) = json.loads(cli("runs", "--json")[0])
     rows = sql("SELECT message, id FROM events")
     assert answered
     assert answered.items() <= dict(rows).items()
     assert len(rows) == len(dict(rows)) == state["total_events"] == state["total_tokens"]
-    assert len(rows) - len(answered) <= 8 * kills_each
+    assert len(rows) - len(answered) <= writers * kills_each
     assert sql("PRAGMA integrity_check") == [("ok",)]
+
+
+def test_every_connection_syncs_fully():
+    for write in (True, True, False):
+        with need_coffee.store(write) as db:
+            assert db.execute("PRAGMA synchronous").fetchone()[0] == 3  # EXTRA
+            assert db.execute("PRAGMA fullfsync").fetchone()[0] == 1
 
 
 def overwrite(offset, data):
@@ -95,7 +108,7 @@ def become_foreign():
 
 def become_newer():
     sql("PRAGMA journal_mode = WAL")
-    sql("PRAGMA user_version = 2")
+    sql(f"PRAGMA user_version = {need_coffee.STORE_VERSION + 1}")
 
 
 DAMAGE = [
@@ -109,8 +122,8 @@ DAMAGE = [
 ]
 
 
-def test_a_damaged_store_is_named_left_alone_and_used_again_once_mended():
-    with serving() as server:
+def test_a_damaged_store_is_named_left_alone_and_used_again_once_mended(full):
+    with serving(full) as server:
         server.call("report_event")
         for count, (cause, damage) in enumerate(DAMAGE, 2):
             healthy = store_file().read_bytes()
@@ -143,7 +156,7 @@ def test_a_disk_that_fills_loses_nothing():
 
 
 def test_a_lock_is_waited_for_but_not_for_ever(full):
-    with serving() as server:
+    with serving(full) as server:
         server.call("report_event")
         with closing(sqlite3.connect(store_file(), check_same_thread=False)) as rival:
             rival.execute("BEGIN EXCLUSIVE")
@@ -154,8 +167,8 @@ def test_a_lock_is_waited_for_but_not_for_ever(full):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no file modes, and keeps open files")
-def test_the_store_is_private_and_can_be_deleted_under_a_server():
-    with serving() as server:
+def test_the_store_is_private_and_can_be_deleted_under_a_server(full):
+    with serving(full) as server:
         assert server.call("get_state")["status"] == "steady"
         assert not store_file().parent.exists()
         server.call("report_event")
