@@ -8,8 +8,7 @@ Part of coffee-agents 0.1.0. SPDX-License-Identifier: Apache-2.0
 
 from typing import Annotated, Literal
 
-from dict_machine import START, Input, Machine, Refusal, State
-from machine_commands import run
+from dict_machine import START, Input, Machine, Refusal, State, run
 
 __all__ = ["MACHINE", "main"]
 

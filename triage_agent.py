@@ -19,7 +19,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from dict_machine import START, Gate, Machine, Reply, State
+from dict_machine import START, Gate, Machine, Reply, State, run
+from dict_machine.viewer import say_table
 from ledger import (
     CommandError,
     Commands,
@@ -40,8 +41,6 @@ from ledger import (
     utc_now,
     with_progress,
 )
-from ledger_commands import say_table
-from machine_commands import run
 
 __all__ = ["MACHINE", "main", "next_ticket"]
 

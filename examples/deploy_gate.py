@@ -2,8 +2,7 @@
 
 from typing import Annotated, Literal
 
-from dict_machine import START, Graph, Input, Machine, Refusal, State
-from machine_commands import run
+from dict_machine import START, Graph, Input, Machine, Refusal, State, run
 
 
 def tests_passed(release: State) -> bool:

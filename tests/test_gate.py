@@ -6,7 +6,7 @@ import pytest
 from support import ORDER, TICKET, bodies, sql, store, verified, walk
 
 import coffee_agent
-from machine_inputs import MAX_TEXT
+from dict_machine.inputs import MAX_TEXT
 
 EVERY_REPLY = {
     "session",

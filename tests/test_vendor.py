@@ -1,6 +1,8 @@
 """One file that holds the library and an agent. test_server.py serves from such files too."""
 
 import ast
+import importlib
+import inspect
 import json
 import re
 import sys
@@ -10,7 +12,7 @@ from collections import Counter
 import pytest
 from support import COFFEE, ROOT, TRIAGE, command
 
-from machine_commands import LIBRARY
+from dict_machine.cli import LIBRARY
 
 GATE = (ROOT / "examples/deploy_gate.py").read_text()
 
@@ -57,13 +59,13 @@ def test_it_is_plain_source_with_a_header():
 
 @pytest.mark.parametrize("name", [*LIBRARY, "coffee_agent", "triage_agent", "need_coffee"])
 def test_imports_point_down_and_need_nothing_but_the_sdk(name):
-    tree = ast.parse((ROOT / f"{name}.py").read_text(encoding="utf-8"))
+    tree = ast.parse(inspect.getsource(importlib.import_module(name)))
     below = LIBRARY[: LIBRARY.index(name)] if name in LIBRARY else LIBRARY
     allowed = sys.stdlib_module_names | set(below if name != "need_coffee" else [])
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            package = (getattr(node, "module", None) or node.names[0].name).partition(".")[0]
-            assert package in allowed or (
+            package = (module := getattr(node, "module", None) or node.names[0].name).split(".")[0]
+            assert {module, package} & allowed or (
                 package in ("mcp", "anyio", "uvicorn") and node.col_offset
             )
 
@@ -92,7 +94,7 @@ def test_an_agent_may_be_written_in_many_styles(tmp_path):
     source = (
         GATE.replace("abandon", "verify")
         .replace("from typing", "from __future__ import annotations\nimport json\nfrom typing")
-        .replace("from machine_commands import run\n", "")
+        .replace(", run\n", "\n")
         .replace("    run(MACHINE)", "    from machine_commands import run as go; go(MACHINE)  # é")
     )
     header = '# /// script\n# dependencies = ["mcp", "tomli-w"]\n# ///\n'

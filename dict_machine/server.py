@@ -17,10 +17,9 @@ from contextlib import closing, redirect_stdout
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from dict_machine import START, Gate, Machine, Refusal, Reply, history_item
-from ledger import Ledger, LedgerError, trusted, warn
-from ledger_commands import mermaid_text
-from machine_inputs import (
+from dict_machine.gate import START, Gate, Machine, Reply, history_item
+from dict_machine.inputs import (
+    Refusal,
     Schema,
     bounds_text,
     excerpt,
@@ -28,6 +27,8 @@ from machine_inputs import (
     required_inputs,
     shown_schemas,
 )
+from dict_machine.viewer import mermaid_text
+from ledger import Ledger, LedgerError, trusted, warn
 
 __all__: list[str] = []
 

@@ -23,19 +23,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ledger import (
-    Entry,
-    Ledger,
-    LedgerError,
-    brief,
-    difference,
-    printable,
-    receipt_of,
-    shorten,
-    summarize,
-    trusted,
-)
-from machine_inputs import (
+from dict_machine.inputs import (
     Input,
     MachineError,
     Refusal,
@@ -49,6 +37,18 @@ from machine_inputs import (
     nearest,
     refusal,
     shown_schemas,
+)
+from ledger import (
+    Entry,
+    Ledger,
+    LedgerError,
+    brief,
+    difference,
+    printable,
+    receipt_of,
+    shorten,
+    summarize,
+    trusted,
 )
 
 __all__ = [

@@ -1,0 +1,29 @@
+"""A dict of allowed steps and some plain functions become a workflow that is enforced.
+
+    from dict_machine import START, Machine, run
+
+    GRAPH = {START: ["write"], "write": ["write", "publish"], "publish": []}
+    run(Machine("blog-agent", GRAPH, [write, publish], irreversible={"publish"}))
+
+The dict is the diagram. An action's signature is its schema, and its docstring is what the model
+reads. To follow one step, read gate.py and then rules.py.
+
+Part of coffee-agents. SPDX-License-Identifier: Apache-2.0
+"""
+
+from dict_machine.cli import run
+from dict_machine.gate import START, Gate, Graph, Machine, Reply, State
+from dict_machine.inputs import Input, MachineError, Refusal
+
+__all__ = [
+    "START",
+    "Gate",
+    "Graph",
+    "Input",
+    "Machine",
+    "MachineError",
+    "Refusal",
+    "Reply",
+    "State",
+    "run",
+]
