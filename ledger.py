@@ -8,7 +8,16 @@ breaks the chain at that place. A session's state is what its entries add up to.
         ledger.append("job-1", "build", {"target": "docs"}, changed={"built": True})
 
 This file needs only the standard library, and works copied alone: python ledger.py verify FILE
-Part of coffee-agents 0.1.0. SPDX-License-Identifier: Apache-2.0
+
+    The bytes             what an entry holds, and how it is hashed or erased
+    State                 what a session's entries add up to
+    Verifying the rules   each step was an edge of its workflow, and had its approval
+    Verifying the chain   nothing was edited, moved or deleted
+    The store             SQLite: reading, writing, erasing
+    Showing text safely
+    The command line
+
+Part of coffee-agents. SPDX-License-Identifier: Apache-2.0
 """
 
 import argparse
@@ -24,8 +33,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from datetime import UTC, datetime
-from functools import partial
-from itertools import pairwise
+from functools import cache, partial
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +43,8 @@ __all__ = ["CommandError", "Ledger", "LedgerError", "add_command", "verify_file"
 Entry = dict[str, Any]  # An entry's body, plus its "hash" and, if it fails a check, its "fault".
 Row = tuple[int, str | None, str, str]  # seq, session, body, hash
 
-FORMAT_VERSION = 1
+# A store begins as format 1, and is raised to 2 by the first entry that older code would misread.
+FORMAT_VERSION = 2
 LOCK_WAIT_SECONDS = 10
 MAX_ENTRY_BYTES = 64_000_000
 
@@ -49,6 +59,9 @@ class LedgerError(Exception):
 #   hash    "sha256:" + hex SHA-256 of (prev + body), where prev is the hash of the entry before
 #           "hmac-sha256:" + hex HMAC-SHA-256 of the same, when there is a key
 #   prev    for the first entry, the prefix and 64 zeros
+#
+# An erased entry keeps its hash, which its blanked body no longer matches. The later entry that
+# erased it vouches for the blank: its "erases" maps the seq to `blank_digest`.
 
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 PLAIN_JSON = json.JSONDecoder()
@@ -62,6 +75,11 @@ FAULTS = {
     "repeated": "is repeated",
     "refiled": "is filed under another session",
     "gap": "follows an entry of its session that is missing",
+    "tail": "was followed by entries of its session that are missing",
+    "blanked": "was blanked, and no entry records that erasure",
+    "undefined": "names a workflow that is not on record",
+    "off_graph": "is a step that its workflow did not allow",
+    "unapproved": "is a step that needed an approval, and had none",
     "no_key": "is keyed: cannot verify it without the key in LEDGER_KEY",
     "unkeyed": "is not keyed, although a key was given: anyone could have written it",
 }
@@ -79,6 +97,13 @@ OPTIONAL_FIELDS = {
     "changed": dict,  # the state's keys that were set; this field makes an entry a step
     "appended": dict,  # the items that were added to the state's lists
     "continued_in": str,  # this session is closed, and that one took over
+}
+# What an erased entry keeps: its place in the chain and in its session, and no input or state.
+KEPT_FIELDS = {
+    *("seq", "ts", "prev", "by", "user", "workflow", "definition", "action", "refused"),
+    *("session", "follows", "inherits", "continued_in", "finished", "topic", "number"),
+    *("refusal_reason", "phase", "intent", "approval", "exempt"),
+    *("irreversible", "once", "idempotency_key"),  # So that nothing can be done a second time.
 }
 
 
@@ -116,6 +141,36 @@ def receipt_of(entry: Entry) -> str:
     return f"{entry['seq']}:{entry['hash'].partition(':')[2][:32]}"
 
 
+def digest(value: object, length: int = 32) -> str:
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:length]
+
+
+def fingerprint(definition: object) -> str:
+    """The name by which entries refer to a workflow's definition."""
+    return digest(definition, 12)
+
+
+def blank_of(entry: Entry, erased_by: int) -> Entry:
+    """The body that takes an erased entry's place."""
+    blank = {name: entry[name] for name in KEPT_FIELDS if name in entry}
+    blank |= {name: {} for name in ("inputs", "initial", "changed") if name in entry}
+    if entry["refused"]:
+        blank["action"] = "?"  # It could be any text at all.
+    return blank | {"erased_by": erased_by}
+
+
+def blank_digest(blank: Entry, stored_hash: str) -> str:
+    return digest(blank | {"hash": stored_hash})
+
+
+def vouches(record: Entry, blank: Entry, stored_hash: str) -> bool:
+    """Whether this entry is the record of that erasure."""
+    erases = record.get("erases")
+    vouched = erases.get(str(blank["seq"])) if isinstance(erases, dict) else None
+    return vouched == blank_digest(blank, stored_hash)
+
+
 def parse_body(body: str, decoder: json.JSONDecoder = PLAIN_JSON) -> Entry:
     """The body's object, or {} if it is not a link of any chain."""
     try:
@@ -135,7 +190,7 @@ def hash_fault(entry: Entry, body: str, stored_hash: str, key: bytes | None) -> 
     other_kind = "sha256:" if key else "hmac-sha256:"
     if stored_hash.startswith(other_kind) and entry["prev"].startswith(other_kind):
         return "unkeyed" if key else "no_key"
-    return "edited"
+    return "blanked" if type(entry.get("erased_by")) is int else "edited"
 
 
 def well_formed(entry: Entry) -> bool:
@@ -201,9 +256,9 @@ def difference(state: Mapping[str, Any], update: Mapping[str, Any]) -> Entry:
     return {"changed": changed, "appended": appended} if appended else {"changed": changed}
 
 
-def replay(history: Iterable[Entry]) -> dict[str, Any]:
+def replay(history: Iterable[Entry], start: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The state that these entries add up to. It shares nothing with them."""
-    state: dict[str, Any] = {}
+    state = dict(start or {})
     added: dict[str, list[Any]] = {}
     for entry in history:
         state |= entry.get("initial") or {}
@@ -219,13 +274,15 @@ def replay(history: Iterable[Entry]) -> dict[str, Any]:
 
 
 def summarize(history: Sequence[Entry]) -> dict[str, Any]:
-    """Where a session stands. Its status is open, finished, closed or damaged."""
+    """Where a session stands. Its status is open, finished, closed, erased or damaged."""
     session = history[-1]["session"]
     own = [entry for entry in history if entry["session"] == session]
     steps = [entry for entry in history if "changed" in entry]
     successor = next((entry["continued_in"] for entry in own if "continued_in" in entry), None)
     finished = bool(steps and steps[-1].get("finished"))
     status = "closed" if successor else "finished" if finished else "open"
+    if any("erased_by" in entry for entry in history):
+        status = "erased"
     return {
         "session": session,
         "status": "damaged" if any(map(damaged, history)) else status,
@@ -240,7 +297,88 @@ def summarize(history: Sequence[Entry]) -> dict[str, Any]:
     }
 
 
-# ---- Verifying ----------------------------------------------------------------------------------
+# ---- Verifying the rules ------------------------------------------------------------------------
+#
+# An entry names its workflow by a fingerprint, and the first to name one carries its "definition".
+# A slow or risky step may come in parts, each with a "phase": a request, then a person's approval
+# or rejection; an intent, then the step, a refusal, another intent or a person's settlement.
+
+START = "[start]"
+
+
+class Signature(NamedTuple):
+    """Who is writing, and under which rules."""
+
+    by: str
+    workflow: str
+    definition: Mapping[str, Any]
+
+
+def same_call(earlier: Entry | None, entry: Entry) -> bool:
+    if earlier is None or any(earlier[name] != entry[name] for name in ("session", "action")):
+        return False
+    return earlier["inputs"] == entry["inputs"] or "erased_by" in earlier or "erased_by" in entry
+
+
+class Audit:
+    """Follows every session through a chain, and holds each step to the workflow that it names."""
+
+    def __init__(self) -> None:
+        self.workflows: dict[str, dict[str, Any]] = {}
+        self.unchecked = 0  # Steps that name no workflow.
+        self.positions: list[str | None] = [None]  # By seq: its session's last step by then.
+        self.open: dict[int, Entry] = {}  # Requests and intents that have had no answer.
+        self.approved: dict[str, dict[int, Entry | None]] = {}  # Each session's unused approvals.
+
+    def fault(self, entry: Entry) -> str | None:
+        """What is wrong with the next entry, if anything."""
+        self.positions.append(None)
+        try:
+            return self._follow(entry)
+        except (LookupError, TypeError, AttributeError):
+            return "unreadable" if self.workflows else None  # Before that, it may not be ours.
+
+    def _follow(self, entry: Entry) -> str | None:
+        seq, is_step, phase = entry["seq"], "changed" in entry, entry.get("phase")
+        before = entry.get("follows") or entry.get("inherits") or 0
+        position = START if "initial" in entry and not before else self.positions[before]
+        self.positions[seq] = sys.intern(entry["action"]) if is_step and position else position
+        name = entry.get("workflow")
+        if "definition" in entry and fingerprint(entry["definition"]) == name:
+            version = {"workflow": name, "first_seq": seq, "definition": entry["definition"]}
+            self.workflows.setdefault(name, version)
+        if not (isinstance(name, str) and name in self.workflows):
+            self.unchecked += is_step
+            ours = self.workflows and re.fullmatch("[0-9a-f]{12}", str(name))
+            return "undefined" if ours and is_step else None
+        self.workflows[name]["last_seq"] = seq
+        if phase in ("request", "intent"):
+            self.open[seq] = entry
+        elif phase == "approval":
+            request = self.open.pop(entry["approval"], None)
+            self.approved.setdefault(entry["session"], {})[entry["approval"]] = request
+        if is_step or phase == "intent":
+            return self._step_fault(entry, position, self.workflows[name]["definition"])
+        return None
+
+    def _step_fault(self, entry: Entry, position: str | None, definition: Entry) -> str | None:
+        action, graph = entry["action"], definition["graph"]
+        approved = self.approved.pop(entry["session"], {})
+        if "intent" in entry:  # It was checked when it began, under the rules of that time.
+            intent = self.open.pop(entry["intent"], None)
+            began = intent and intent["phase"] == "intent" and same_call(intent, entry)
+            return None if began else "off_graph"
+        if position is None and action not in graph:
+            return None  # A program's own record, in a session that the gate did not begin.
+        if action not in graph.get(position, ()):
+            return "off_graph"
+        rule = definition["approvals"].get(action)  # True, or the name of a function.
+        if rule is None or (rule is not True and entry.get("exempt")):
+            return None
+        return None if same_call(approved.get(entry.get("approval", 0)), entry) else "unapproved"
+
+
+# ---- Verifying the chain ------------------------------------------------------------------------
 
 Link = tuple[int, Entry, str, str | None]  # its place (seq or line), body, hash and fault
 MAX_PROBLEMS = 1000
@@ -291,8 +429,7 @@ def line_link(number: int, line: str, key: bytes | None) -> Link:
 
 def file_links(path: Path, key: bytes | None) -> Iterator[Link]:
     with path.open("rb") as file:
-        # UTF-16 is what Windows PowerShell makes of `export > ledger.jsonl`.
-        encoding = "utf-16" if file.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        encoding = json.detect_encoding(file.peek(4)[:4])  # PowerShell's `>` writes UTF-16.
         with io.TextIOWrapper(file, encoding, errors="replace") as text:
             lines = iter(partial(text.readline, MAX_ENTRY_BYTES + 100), "")
             for number, line in enumerate(lines, 1):
@@ -372,10 +509,59 @@ def parse_receipt(receipt: str) -> tuple[int, str]:
     return int(match[1]), match[2]
 
 
+def with_erasures(links: Iterable[Link], unit: str, result: dict[str, Any]) -> Iterator[Link]:
+    """The links, in which a blank passes for sound. In the end, each must have had its record."""
+    blanks: dict[int, list[Link]] = {}  # By the seq of the record that they await.
+    unvouched: list[Link] = []
+    for link in links:
+        place, entry, stored_hash, fault = link
+        if fault == "blanked":
+            blanks.setdefault(entry["erased_by"], []).append(link)
+            link = place, entry, stored_hash, None
+        elif blanks and not fault:
+            for blank in blanks.pop(entry["seq"], []):
+                if vouches(entry, blank[1], blank[2]):
+                    result["erased"] += 1
+                else:
+                    unvouched.append(blank)
+        yield link
+    for place, entry, _, _ in islice(chain(unvouched, *blanks.values()), MAX_PROBLEMS):
+        result["problems"].append(blame("blanked", unit, place, entry["seq"]))
+
+
+def with_audit(links: Iterable[Link], unit: str, result: dict[str, Any]) -> Iterator[Link]:
+    """The links. For as long as they are sound and in order, each is held to its workflow."""
+    audit, links, prev = Audit(), iter(links), None
+    for count, link in enumerate(links, 1):
+        yield link
+        place, entry, stored_hash, fault = link
+        if fault or entry["seq"] != count or (prev and entry["prev"] != prev):
+            break
+        prev = stored_hash
+        if (fault := audit.fault(entry)) and len(result["problems"]) < MAX_PROBLEMS:
+            result["problems"].append(blame(fault, unit, place, count))
+    result.update(workflows=list(audit.workflows.values()), unchecked_steps=audit.unchecked)
+    yield from links
+
+
 def verify_links(
     links: Iterable[Link], unit: str, anchors: Iterable[str], key: bytes | None
 ) -> dict[str, Any]:
-    """Check each hash and link in one pass; then work out what went missing or moved."""
+    """Check the hashes, links, erasures and rules, in one pass."""
+    more: dict[str, Any] = {"problems": [], "erased": 0, "workflows": [], "unchecked_steps": 0}
+    links = with_audit(with_erasures(links, unit, more), unit, more)
+    count, head_hash, problems = check_chain(links, unit, anchors, key)
+    blamed = {found["seq"] for found in problems}
+    if None not in blamed:  # That would be trouble with the whole ledger, such as the wrong key.
+        problems += [found for found in more["problems"] if found["seq"] not in blamed]
+    head = {"head_hash": head_hash or None, "keyed": head_hash.startswith("hmac")}
+    return {"ok": not problems, "entries": count, **head, **more, "problems": problems}
+
+
+def check_chain(
+    links: Iterable[Link], unit: str, anchors: Iterable[str], key: bytes | None
+) -> tuple[int, str, list[dict[str, Any]]]:
+    """Count the entries, and find the head and what was edited, moved or went missing."""
     wanted = sorted(map(parse_receipt, anchors))
     anchored = {seq: "" for seq, _ in wanted}
     problems: list[dict[str, Any]] = []
@@ -384,7 +570,7 @@ def verify_links(
     count, expected, last_place, head_hash = 0, 1, 0, ""
     start: Stretch | None = None  # The stretch being read, whose size is not known yet.
     followed = bytearray(2)  # By seq: whether a later entry of its session has followed it.
-    links = iter(links)
+    links, any_sound = iter(links), False
     for place, entry, stored_hash, fault in links:
         seq = (place if unit == "seq" else expected) if fault else entry["seq"]
         if start and (fault or seq != expected or (unit == "seq" and place != last_place + 1)):
@@ -399,6 +585,7 @@ def verify_links(
             if problems and (problems[-1]["kind"], problems[-1]["seq"]) == ("rehashed", seq - 2):
                 problems.pop()  # Both links of one entry fail, so it alone is to blame.
             problems.append(blame("rehashed", unit, last_place, seq - 1))
+        any_sound = any_sound or not (fault or "erased_by" in entry)
         followed.append(False)
         if not fault and type(follows := entry.get("follows")) is int and 0 < follows <= count:
             if followed[follows] and entry["prev"] == head_hash:
@@ -419,15 +606,9 @@ def verify_links(
         problems += anchor_problems(wanted, anchored)
     if not count:
         problems = [problem("empty", None, "there are no entries to verify")]
-    elif not (stretches or start):
+    elif not any_sound:
         problems = key_trouble(problems, key)
-    return {
-        "ok": not problems,
-        "entries": count,
-        "head_hash": head_hash or None,
-        "keyed": head_hash.startswith("hmac"),
-        "problems": problems,
-    }
+    return count, head_hash, problems
 
 
 def anchor_problems(wanted: list[tuple[int, str]], found: dict[int, str]) -> list[dict[str, Any]]:
@@ -445,7 +626,7 @@ def anchor_problems(wanted: list[tuple[int, str]], found: dict[int, str]) -> lis
 def verify_file(
     path: str | os.PathLike[str], anchors: Iterable[str] = (), key: bytes | None = None
 ) -> dict[str, Any]:
-    """Check an exported ledger.jsonl: {ok, entries, head_hash, keyed, problems}."""
+    """Check an exported ledger.jsonl, as Ledger.verify checks a store."""
     key = key or key_from_environment()
     return verify_links(file_links(Path(path), key), "line", anchors, key)
 
@@ -456,6 +637,12 @@ def verify_file(
 INDEXED = {
     name: f"(CASE WHEN json_valid(body) THEN json_extract(body, '$.{name}') END)"
     for name in ("action", "topic", "idempotency_key")
+}
+# Few entries have these fields, and a search of the text spares the others from being parsed.
+INDEXED |= {
+    name: f"(CASE WHEN instr(body, '\"{name}\":') AND json_valid(body) THEN CASE WHEN"
+    f" json_type(body, '$.{name}') IS NOT NULL THEN json_extract(body, '$.{value}') END END)"
+    for name, value in {"once": "once", "definition": "workflow"}.items()
 }
 INDEXES = ["CREATE INDEX IF NOT EXISTS by_session ON entries(session)"] + [
     f"CREATE INDEX IF NOT EXISTS by_{name} ON entries({value}) WHERE {value} IS NOT NULL"
@@ -472,6 +659,8 @@ SELECT_ROWS = (
 )
 MAX_SEQ = 2**63 - 1
 BATCH_BYTES = 500_000
+JOURNAL_BYTES = 1_000_000
+MAX_MEMOS = 1000
 
 # Threads queue here for a file, because SQLite's own wait is a poll that can starve one of them.
 WRITE_TURNS: dict[Path, threading.Lock] = {}
@@ -479,6 +668,18 @@ WRITE_TURNS: dict[Path, threading.Lock] = {}
 
 def utc_now() -> datetime:
     return datetime.now(UTC)
+
+
+@cache
+def os_user() -> str:
+    if sys.platform == "win32":
+        return os.environ.get("USERNAME", "?")
+    import pwd  # Unlike $USER, this is not the caller's to choose.
+
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # As in many containers.
+        return f"uid {os.getuid()}"
 
 
 def create_private(path: Path) -> None:
@@ -490,6 +691,10 @@ def create_private(path: Path) -> None:
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
 
 
+def ends_session(entry: Entry) -> bool:
+    return bool(entry.get("finished") or entry.get("continued_in") or entry.get("erased_by"))
+
+
 class Ledger:
     """One chain in one file, which any number of processes may share. Use one per thread.
 
@@ -499,18 +704,20 @@ class Ledger:
     def __init__(self, path: str | os.PathLike[str], key: bytes | None = None) -> None:
         self.path = Path(os.path.expanduser(path)).absolute()
         self.key = key or key_from_environment()
+        self.signature: Signature | None = None  # If set, each new entry bears it.
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
         self._tip: tuple[int, str] | None = None  # The newest seq and hash, while writing.
         self._ready_at: object = None  # The data_version at which the schema and key held.
-        self._checked: dict[str, list[Entry]] = {}  # Sessions read since another writer wrote.
-        self._checked_at: object = None
+        self._memo: dict[str, Any] = {}
+        self._depth = 0  # How many parts of a transaction are open.
+        self._kept = self._erased = False  # Whether this transaction has called keep, or erase.
 
     def close(self) -> None:
         """Let go of the file, rolling back what is not committed. The next use opens it again."""
         if self._connection:
             self._connection.close()
-        self._connection = self._ready_at = self._checked_at = None
+        self._connection = self._ready_at = None
 
     def _exists(self) -> bool:
         """Whether there is a file. If it has been deleted or replaced, let go of the old one."""
@@ -545,7 +752,7 @@ class Ledger:
             # to ask would convert a file in WAL mode, which may be a newer version's.
             if connection.execute("PRAGMA journal_mode").fetchone() != ("wal",):
                 connection.execute("PRAGMA journal_mode = PERSIST")
-                connection.execute("PRAGMA journal_size_limit = 1000000")
+                connection.execute(f"PRAGMA journal_size_limit = {JOURNAL_BYTES}")
         return self._connection
 
     def _formatted(self) -> bool:
@@ -555,10 +762,10 @@ class Ledger:
         version, tables = found[0][0], [name for _, name in found if name]
         if version > FORMAT_VERSION:
             raise LedgerError(
-                f"{self.path} has format {version}, from a newer version; this one reads format"
-                f" {FORMAT_VERSION}. Upgrade to use it."
+                f"{self.path} has format {version}, from a newer version; this one reads up to"
+                f" format {FORMAT_VERSION}. Upgrade to use it."
             )
-        if (version or tables) and not (version == FORMAT_VERSION and "entries" in tables):
+        if (version or tables) and not (version > 0 and "entries" in tables):
             raise LedgerError(f"{self.path} is a database, but not a ledger.")
         return bool(version)
 
@@ -577,8 +784,21 @@ class Ledger:
             raise self._failure(error) from error
 
     def _query(self, query: str, *values: object) -> list[Any]:
+        if self._tip is not None:
+            return self._execute(query, *values)
         with self._select(query, *values) as rows:
             return list(rows)
+
+    def _execute(self, statement: str, *values: object) -> list[Any]:
+        """Run one statement of the transaction in hand."""
+        if self._tip is None:
+            raise LedgerError("A write belongs inside `with ledger.writing():`.")
+        if not self._connect().in_transaction:  # SQLite does this to one that fills the disk.
+            raise LedgerError(f"Cannot use {self.path}: the transaction was rolled back.")
+        try:
+            return self._connect().execute(statement, values).fetchall()
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
 
     # Reading
 
@@ -597,58 +817,91 @@ class Ledger:
                 return
             after = batch[-1][0]
 
+    def _decode(self, row: Row) -> Entry:
+        entry = decode_row(row, self.key)
+        if entry.get("fault") == "blanked" and 0 < entry["erased_by"] < MAX_SEQ:
+            blank = parse_body(row[2])
+            for found in self._query(f"{SELECT_ROWS} WHERE seq = ?", entry["erased_by"]):
+                record = decode_row(found, self.key)
+                in_place = (blank["seq"], blank.get("session")) == row[:2]
+                if in_place and "fault" not in record and vouches(record, blank, row[3]):
+                    del entry["fault"]
+        return entry
+
     def _fetch(self, condition: str, *values: object) -> list[Entry]:
         rows = self._query(f"{SELECT_ROWS} WHERE {condition}", *values)
-        return [decode_row(row, self.key) for row in rows]
+        return list(map(self._decode, rows))
 
     def entries(self, after: int = 0) -> Iterator[Entry]:
         """Every entry after that seq, oldest first. One that fails a check has a "fault"."""
-        return (decode_row(row, self.key) for row in self.rows(after))
+        return map(self._decode, self.rows(after))
 
     def entry(self, seq: int) -> Entry | None:
-        return next(iter(self._fetch("seq = ?", seq)), None)
+        return next(iter(self._fetch("seq = ?", seq) if abs(seq) < MAX_SEQ else []), None)
 
     def newest(self, count: int = 1) -> list[Entry]:
         """The last entries, oldest first."""
         return self._fetch("1 ORDER BY seq DESC LIMIT ?", count)[::-1]
 
-    def find(self, field: str, value: str, after: int = 0, newest: bool = False) -> Entry | None:
-        """The oldest (or newest) accepted entry with that action, topic or idempotency_key."""
+    def matching(
+        self, field: str, value: str, after: int = 0, newest: bool = False
+    ) -> Iterator[Entry]:
+        """The entries with that action, topic, idempotency_key or once: oldest or newest first."""
         order = "DESC" if newest else "ASC"
         condition = f"{INDEXED[field]} = ? AND seq > ? AND seq < ? ORDER BY seq {order} LIMIT 1"
         before = MAX_SEQ
         while found := self._fetch(condition, value, after, before):
             entry = found[0]
-            if "fault" in entry or (entry.get(field) == value and not entry["refused"]):
-                return entry
             after, before = (after, entry["seq"]) if newest else (entry["seq"], before)
-        return None
+            if "fault" in entry or entry.get(field) == value:
+                yield entry
 
-    def _own_entries(self, session: str) -> list[Entry]:
-        # A long session is not hashed again at every step, unless someone else has written.
-        version = self._query("PRAGMA data_version")
-        if version != self._checked_at or len(self._checked) > 100:
-            self._checked, self._checked_at = {}, version
-        entries = self._checked.setdefault(session, [])
-        last = entries[-1]["seq"] if entries else None
-        for entry in self._fetch("session = ? AND seq > ? ORDER BY seq", session, last or 0):
-            if entry.get("follows") != last:
+    def find(self, field: str, value: str, after: int = 0, newest: bool = False) -> Entry | None:
+        """The first matching entry that was not refused."""
+        entries = self.matching(field, value, after, newest)
+        return next((entry for entry in entries if "fault" in entry or not entry["refused"]), None)
+
+    def has_session(self, session: str) -> bool:
+        return bool(self._query("SELECT 1 FROM entries WHERE session = ? LIMIT 1", session))
+
+    def own_entries(self, session: str, after: int = 0) -> list[Entry]:
+        """A session's entries, or those after one of them, without those that it inherits."""
+        entries = self._fetch("session = ? AND seq > ? ORDER BY seq", session, after)
+        for entry in entries:
+            if (entry.get("follows") or 0) != after:
                 entry.setdefault("fault", "gap")
-            entries.append(entry)
-            last = entry["seq"]
+            after = entry["seq"]
         return entries
+
+    def _lost_tail(self, own: list[Entry]) -> bool:
+        """Whether the table of unfinished sessions knew of later entries than these."""
+        if not own or any(map(ends_session, own)) or self._query(LACKS_UNFINISHED):
+            return False
+        query = (  # Both at once: a rival may be adding to the session.
+            "SELECT (SELECT max(seq) FROM entries WHERE session = ?),"
+            " (SELECT seq FROM unfinished WHERE session = ?)"
+        )
+        [(stored, tracked)] = self._query(query, *[own[-1]["session"]] * 2)
+        return bool(own[-1]["seq"] == stored != tracked)
 
     def history(self, session: str) -> list[Entry]:
         """A session's entries, after those that it inherits. Empty if there is no such session."""
-        parts = [self._own_entries(session)]
+        parts = [self.own_entries(session)]
+        if self._lost_tail(parts[0]):
+            parts[0][-1].setdefault("fault", "tail")
         while parts[-1] and (seq := parts[-1][0].get("inherits")) is not None:
             first = parts[-1][0]
             origin = self.entry(seq) if 0 < seq < first["seq"] else None
             if origin is None or origin["session"] is None:
                 first.setdefault("fault", "gap")
                 break
-            parts.append([e for e in self._own_entries(origin["session"]) if e["seq"] <= seq])
+            parts.append([e for e in self.own_entries(origin["session"]) if e["seq"] <= seq])
         return [entry for part in reversed(parts) for entry in part]
+
+    def count_missing(self) -> int:
+        """How many numbers below the newest have no entry. It hashes nothing, so it is quick."""
+        query = "SELECT (SELECT ifnull(max(seq), 0) FROM entries) - (SELECT count(*) FROM entries)"
+        return max([0, *(count for (count,) in self._query(query))])
 
     def sessions(self) -> Iterator[str]:
         """Every session, the most recently used first."""
@@ -659,7 +912,7 @@ class Ledger:
             for _, session in batch:
                 if session not in seen:
                     seen.add(session)
-                    if self._own_entries(session):  # Not so if the column has been mangled.
+                    if self.has_session(session):  # Not so if the column has been mangled.
                         yield session
             before = batch[-1][0]
 
@@ -685,11 +938,11 @@ class Ledger:
         name = printable(name)
         query = "SELECT DISTINCT session FROM entries WHERE session BETWEEN ? AND ? LIMIT 6"
         found = self._query(query, name, name + "\U0010ffff")
-        matches = [str(session) for (session,) in found if self._own_entries(session)]
+        matches = [str(session) for (session,) in found if self.has_session(session)]
         if name in matches:
             return name
         if entry := self.find("topic", name, newest=True):
-            if not self._own_entries(entry["session"]):
+            if not self.has_session(entry["session"]):
                 raise LedgerError(f"'{name}' is on record (entry {entry['seq']}), but not started.")
             return str(entry["session"])
         if len(matches) > 1:
@@ -700,6 +953,10 @@ class Ledger:
 
     # Writing
 
+    @property
+    def is_writing(self) -> bool:
+        return self._tip is not None
+
     def writing(self) -> AbstractContextManager[None]:
         """One transaction: alone among writers, all or nothing, and on disk when it ends.
 
@@ -707,20 +964,41 @@ class Ledger:
         """
         return self._transaction() if self._tip is None else self._part()
 
+    def keep(self) -> None:
+        """Let what is written so far stand, even if a block that is open now goes on to raise."""
+        for statement in ["RELEASE part"] * self._depth:
+            self._execute(statement)
+        for statement in ["SAVEPOINT kept", *["SAVEPOINT part"] * self._depth]:
+            self._execute(statement)
+        self._kept = True
+
+    def memo(self) -> dict[str, Any]:
+        """A place for what a writer has worked out. It is emptied when that may no longer hold."""
+        if len(self._memo) > MAX_MEMOS:
+            self._memo = {}
+        return self._memo if self.is_writing else {}
+
+    def _read_tip(self) -> None:
+        self._tip = (0, genesis(self.key))
+        for seq, _, _, head_hash in self._query(f"{SELECT_ROWS} ORDER BY seq DESC LIMIT 1"):
+            self._tip = (seq, head_hash)
+
     @contextmanager
     def _part(self) -> Iterator[None]:
-        tip, connection = self._tip, self._connect()
-        connection.execute("SAVEPOINT part")
+        self._execute("SAVEPOINT part")
+        self._depth += 1
         try:
             yield
         except BaseException:
-            if connection.in_transaction:  # A full disk may have ended it.
-                connection.execute("ROLLBACK TO part")
-            self._tip, self._checked = tip, {}
+            self._memo = {}
+            if self._connect().in_transaction:  # A full disk may have ended it.
+                self._execute("ROLLBACK TO part")
+                self._read_tip()
             raise
         finally:
-            if connection.in_transaction:
-                connection.execute("RELEASE part")
+            self._depth -= 1
+            if self._connect().in_transaction:
+                self._execute("RELEASE part")
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -728,32 +1006,54 @@ class Ledger:
         if not turn.acquire(timeout=LOCK_WAIT_SECONDS):
             raise self._failure(TimeoutError())
         try:
-            if not self._exists():
-                create_private(self.path)
-            self._connect().execute("BEGIN IMMEDIATE")
-            self._tip = (0, genesis(self.key))
-            if (version := self._query("PRAGMA data_version")) != self._ready_at:
-                self._get_ready()
-                self._ready_at = version
-            for seq, _, _, head_hash in self._query(f"{SELECT_ROWS} ORDER BY seq DESC LIMIT 1"):
-                self._tip = (seq, head_hash)
-            yield
-            self._connect().execute("COMMIT")
+            self._begin()
+            try:
+                yield
+            except BaseException:
+                if self._kept and self._connect().in_transaction:
+                    self._execute("ROLLBACK TO kept")
+                    self._commit()
+                raise
+            self._commit()
         except BaseException as error:
             self.close()
             if isinstance(error, sqlite3.Error | OSError):
                 raise self._failure(error) from error
             raise
         finally:
-            self._tip = None
+            self._tip, self._kept, self._erased = None, False, False
             turn.release()
+
+    def _begin(self) -> None:
+        if not self._exists():
+            create_private(self.path)
+        self._connect().execute("BEGIN IMMEDIATE")
+        self._tip = (0, genesis(self.key))
+        if (version := self._query("PRAGMA data_version")) != self._ready_at:
+            self._memo = {}  # Someone else has written, and may have changed anything.
+            self._get_ready()
+            self._ready_at = version
+        self._read_tip()
+
+    def _commit(self) -> None:
+        self._execute("COMMIT")
+        if not self._erased:
+            return
+        try:  # Old bytes linger in the file's unused space and in the journal. Write both anew.
+            self._connect().execute("PRAGMA journal_size_limit = 0")
+            self._connect().execute("VACUUM")
+        except sqlite3.Error as error:
+            advice = "The erasure is on record, but old text may linger in the file: erase again."
+            raise LedgerError(f"{self._failure(error)} {advice}") from error
+        finally:
+            self.close()
 
     def _get_ready(self) -> None:
         """Create what is missing, and make sure that we hold this chain's key."""
         connection = self._connect()
         if not self._formatted():
             connection.execute(ENTRIES_TABLE)
-            connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            self.require_format(1)
         # Either end will do: damage to one entry should not stop every other session.
         ends = self.newest()
         if ends and "fault" in ends[0]:
@@ -770,15 +1070,30 @@ class Ledger:
 
     def _track(self, entry: Entry) -> None:
         """Bring the table of unfinished sessions up to date with one more entry."""
-        seq, session, execute = entry["seq"], entry["session"], self._connect().execute
+        seq, session, execute = entry["seq"], entry["session"], self._execute
         if session is None:
             return
-        if entry.get("finished") or entry.get("continued_in"):
-            execute("DELETE FROM unfinished WHERE session = ?", (session,))
+        if ends_session(entry):
+            execute("DELETE FROM unfinished WHERE session = ?", session)
         elif entry.get("follows") is None:
-            execute("REPLACE INTO unfinished VALUES (?, ?, ?)", (seq, session, entry.get("topic")))
+            execute("REPLACE INTO unfinished VALUES (?, ?, ?)", seq, session, entry.get("topic"))
         else:
-            execute("UPDATE OR REPLACE unfinished SET seq = ? WHERE session = ?", (seq, session))
+            execute("UPDATE OR REPLACE unfinished SET seq = ? WHERE session = ?", seq, session)
+
+    def require_format(self, version: int) -> None:
+        """Close the store to code that is too old to understand what is about to be written."""
+        if self._execute("PRAGMA user_version")[0][0] < version:
+            self._execute(f"PRAGMA user_version = {version:d}")
+
+    def _signed(self, details: Entry) -> Entry:
+        if self.signature is None:
+            return details
+        by, workflow, definition = self.signature
+        details = {"by": by, "workflow": workflow} | details
+        query = f"SELECT 1 FROM entries WHERE {INDEXED['definition']} = ? LIMIT 1"
+        if details["workflow"] == workflow and not self._execute(query, workflow):
+            details["definition"] = definition
+        return details
 
     def append(
         self,
@@ -789,14 +1104,13 @@ class Ledger:
         **details: Any,
     ) -> Entry:
         """Add one entry to the chain, inside `with ledger.writing()`."""
-        if self._tip is None or not self._connect().in_transaction:
-            raise LedgerError("append() belongs inside `with ledger.writing():`.")
+        [(follows,)] = self._execute("SELECT max(seq) FROM entries WHERE session = ?", session)
+        assert self._tip, "_execute refuses outside a transaction"
         last_seq, prev = self._tip
-        execute = self._connect().execute
-        query = "SELECT max(seq) FROM entries WHERE session = ?"
-        if session is not None and (follows := execute(query, (session,)).fetchone()[0]):
+        if follows:
             details["follows"] = follows
-        fields = {name: value for name, value in details.items() if value is not None} | {
+        details = {name: value for name, value in details.items() if value is not None}
+        fields = self._signed(details) | {
             "seq": last_seq + 1,
             "ts": utc_now().isoformat(timespec="milliseconds"),
             "session": session,
@@ -812,11 +1126,35 @@ class Ledger:
         if len(body) > MAX_ENTRY_BYTES:
             raise LedgerError(f"An entry may take at most {MAX_ENTRY_BYTES:,} bytes.")
         entry: Entry = fields | {"hash": chain_hash(prev, body, self.key)}
-        row = (entry["seq"], session, body, entry["hash"])
-        execute("INSERT INTO entries VALUES (?, ?, ?, ?)", row)
+        row = entry["seq"], session, body, entry["hash"]
+        self._execute("INSERT INTO entries VALUES (?, ?, ?, ?)", *row)
         self._track(entry)
         self._tip = (entry["seq"], entry["hash"])
         return entry
+
+    def erase(
+        self, seqs: Iterable[int], action: str, inputs: Mapping[str, Any], **details: Any
+    ) -> Entry | None:
+        """Blank these entries for good, inside `with ledger.writing()`, and append the record.
+
+        There is no record if none was left to blank. Either way, the commit rewrites the file.
+        """
+        [(record_seq,)] = self._execute("SELECT ifnull(max(seq), 0) + 1 FROM entries")
+        self._erased, self._memo, erases = True, {}, {}
+        for seq in sorted(set(seqs)):
+            if (entry := self.entry(seq)) is None:
+                raise LedgerError(f"There is no entry {seq} to erase.")
+            # To erase a damaged entry would hide the damage.
+            if "erased_by" not in trusted(entry) and "erases" not in entry:
+                blank = blank_of(entry, record_seq)
+                self._execute("UPDATE entries SET body = ? WHERE seq = ?", canonical(blank), seq)
+                self._track(blank)
+                erases[str(seq)] = blank_digest(blank, entry["hash"])
+        if not erases:
+            return None
+        self.require_format(2)
+        details.setdefault("by", self.signature.by if self.signature else os_user())
+        return self.append(None, action, inputs, erases=erases, **details)
 
     def export(self) -> Iterator[str]:
         """The lines of ledger.jsonl. Bodies go out as stored, so that damage goes with them."""
@@ -824,13 +1162,42 @@ class Ledger:
             yield f'{printable(body[:-1])},"hash":{json.dumps(stored_hash)}{printable(body[-1:])}\n'
 
     def verify(self, anchors: Iterable[str] = ()) -> dict[str, Any]:
-        """Check the whole chain: {ok, entries, head_hash, keyed, problems}."""
+        """Check the whole chain: {ok, entries, head_hash, keyed, problems, erased, workflows}."""
         return verify_links(row_links(self.rows(), self.key), "seq", anchors, self.key)
+
+
+class ExportedLedger(Ledger):
+    """An exported file, to be read as a store is."""
+
+    def __init__(self, path: str | os.PathLike[str], key: bytes | None = None) -> None:
+        super().__init__(path, key)
+        self._connection = sqlite3.connect("")  # A private database, gone when it is closed.
+        self._connection.execute(ENTRIES_TABLE)
+        self._connection.executemany("REPLACE INTO entries VALUES (?, ?, ?, ?)", self._lines())
+        for statement in [*INDEXES, "PRAGMA user_version = 1"]:
+            self._connection.execute(statement)
+
+    def _lines(self) -> Iterator[Row]:
+        for _, entry, stored_hash, _ in file_links(self.path, self.key):
+            if abs(entry.get("seq", MAX_SEQ)) < MAX_SEQ:  # A line with no place is for verify.
+                entry.pop("hash", None)
+                session = printable(str(entry["session"])) if entry.get("session") else None
+                body = json.dumps(entry, sort_keys=True, separators=(",", ":"))
+                yield entry["seq"], session, body, printable(stored_hash)
+
+    def _exists(self) -> bool:
+        return True
+
+    def writing(self) -> AbstractContextManager[None]:
+        raise LedgerError(f"{self.path} is an export, and can only be read.")
+
+    def verify(self, anchors: Iterable[str] = ()) -> dict[str, Any]:
+        return verify_file(self.path, anchors, self.key)
 
 
 # ---- Showing text safely ------------------------------------------------------------------------
 
-RED, GREEN, DIM = "31", "32", "2"
+RED, GREEN, YELLOW, DIM = "31", "32", "33", "2"
 
 
 def shorten(text: str, width: int) -> str:
@@ -922,26 +1289,41 @@ def verify_command(ledger: Ledger, options: Options) -> int:
         if options.json:
             say_json(result)
         elif result["ok"]:
-            say(f"intact: {result['entries']:,} entries, head {result['head_hash']}", GREEN)
-            say(f"Not checked: {unchecked(result['keyed'], options.anchor)}.")
+            say_intact(result, options.anchor)
         else:
             for found in result["problems"]:
                 say(f"FAILED: {found['message']}", RED)
     return 0 if result["ok"] else 1
 
 
-def unchecked(keyed: bool, anchors: list[str]) -> str:
-    rewrite = "a rewrite by someone who has the key" if keyed else "a rewrite of the chain"
+def say_intact(result: dict[str, Any], anchors: list[str]) -> None:
+    erased = f" ({result['erased']:,} erased)" if result["erased"] else ""
+    say(f"intact: {result['entries']:,} entries{erased}, head {result['head_hash']}", GREEN)
+    if len(versions := result["workflows"]) > 1:
+        say(f"The workflow has had {len(versions)} versions:", YELLOW)
+        for before, version in zip([versions[0], *versions], versions, strict=False):
+            old, new = before["definition"], version["definition"]
+            changes = ", ".join(name for name in new if new[name] != old.get(name))
+            span = f"seq {version['first_seq']} to {version['last_seq']}"
+            say(f"  {version['workflow']}  {span}" + (f"  changed: {changes}" if changes else ""))
+    rewrite = (
+        "a rewrite by someone who has the key" if result["keyed"] else "a rewrite of the chain"
+    )
     if anchors:
-        return f"a cut tail, or {rewrite}, after seq {max(map(parse_receipt, anchors))[0]}"
-    return f"a cut tail, or {rewrite}; --anchor RECEIPT catches both"
+        newest = max(map(parse_receipt, anchors))[0]
+        say(f"Not checked: a cut tail, or {rewrite}, after seq {newest}.")
+    else:
+        say(f"Not checked: a cut tail, or {rewrite}; --anchor RECEIPT catches both.")
+    if result["workflows"] and (count := result["unchecked_steps"]):
+        say(f"Steps that name no workflow, and so were held to no graph: {count:,}.")
 
 
 def add_command(
     commands: Commands, name: str, command: Callable[..., int | None], *flags: str
 ) -> argparse.ArgumentParser:
     """Add a command, with any on/off flags. Further arguments go on the parser it returns."""
-    summary = (command.__doc__ or "").partition("\n")[0].replace("%", "%%")
+    function = command.func if isinstance(command, partial) else command
+    summary = (function.__doc__ or "").partition("\n")[0].replace("%", "%%")
     parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary)
     parser.set_defaults(command=command)
     parser.add_argument("--home", default=argparse.SUPPRESS, help="the store's folder")
@@ -958,8 +1340,8 @@ def receipt_option(text: str) -> str:
     return text
 
 
-def add_verify_command(commands: Commands) -> None:
-    verify = add_command(commands, "verify", verify_command, "--json")
+def add_verify_options(verify: argparse.ArgumentParser) -> None:
+    verify.add_argument("--json", action="store_true")
     verify.add_argument("target", nargs="?", metavar="FILE|ID")
     verify.add_argument(
         "--anchor",
@@ -971,7 +1353,9 @@ def add_verify_command(commands: Commands) -> None:
     )
 
 
-def run_command_line(parser: argparse.ArgumentParser, home: str) -> int:
+def run_command_line(
+    parser: argparse.ArgumentParser, home: str, signature: Signature | None = None
+) -> int:
     """Run the command that sys.argv names. Expected trouble is one line, not a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every console can show all text.
@@ -981,6 +1365,7 @@ def run_command_line(parser: argparse.ArgumentParser, home: str) -> int:
     options, code = parser.parse_args(), 0
     try:
         with closing(Ledger(Path(options.home or home, "ledger.sqlite3"))) as ledger:
+            ledger.signature = signature
             code = options.command(ledger, options) or 0
         sys.stdout.flush()
     except KeyboardInterrupt:
@@ -995,5 +1380,6 @@ def run_command_line(parser: argparse.ArgumentParser, home: str) -> int:
 
 if __name__ == "__main__":
     alone = argparse.ArgumentParser(prog="ledger", description="Verify a ledger.")
-    add_verify_command(alone.add_subparsers(required=True, metavar="COMMAND"))
+    only = alone.add_subparsers(required=True, metavar="COMMAND")
+    add_verify_options(add_command(only, "verify", verify_command))
     sys.exit(run_command_line(alone, home="."))

@@ -39,6 +39,7 @@ from dict_machine.inputs import (
     shown_schemas,
 )
 from ledger import (
+    START,
     Entry,
     Ledger,
     LedgerError,
@@ -63,7 +64,6 @@ __all__ = [
     "State",
 ]
 
-START = "[start]"
 MAX_STATE_DEPTH = 50
 
 State = dict[str, Any]

@@ -25,7 +25,7 @@ from ledger import (
     LedgerError,
     Options,
     add_command,
-    add_verify_command,
+    add_verify_options,
     brief,
     canonical,
     create_private,
@@ -39,6 +39,7 @@ from ledger import (
     say_json,
     shorten,
     summarize,
+    verify_command,
     warn,
     with_progress,
 )
@@ -319,4 +320,4 @@ def add_ledger_commands(commands: Commands) -> None:
     export = add_command(commands, "export", export_command)
     export.add_argument("-o", "--output", type=Path, metavar="FILE", help="instead of stdout")
     add_command(commands, "head", head_command)
-    add_verify_command(commands)
+    add_verify_options(add_command(commands, "verify", verify_command))

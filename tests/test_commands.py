@@ -187,7 +187,7 @@ def test_verify_passes_then_names_the_changed_line(run, order, tmp_path, home):
     for target in [], [export], [order["session"]], [store(home)]:
         assert re.fullmatch("intact: 5 entries.*\nNot checked: .*\n", run("verify", *target))
     result = json.loads(run("verify", "--json", "--anchor", order["receipt"]))
-    assert list(result) == ["ok", "entries", "head_hash", "keyed", "problems"]
+    assert list(result)[:5] == ["ok", "entries", "head_hash", "keyed", "problems"]
     export.write_text(export.read_text().replace("syrup", "syrop", 1))
     assert run("verify", export, code=1).startswith("FAILED: line 3 was edited")
     sql(home, "DELETE FROM entries WHERE seq = 5")

@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 from support import KEY, ROOT, bodies, command, sql, store, verified
 
-from ledger import Ledger, LedgerError, receipt_of, verify_file
+from ledger import ExportedLedger, Ledger, LedgerError, receipt_of, verify_file
 
 SIZE = 7
 PLACES = range(1, SIZE + 1)
@@ -76,9 +76,28 @@ def test_the_store_is_private(home, lines):
     assert {file.stat().st_mode & 0o777 for file in home.iterdir()} == {0o600}
 
 
+def test_every_commit_is_fully_synced(home, lines):
+    with closing(Ledger(store(home))) as ledger, ledger.writing():
+        names = "synchronous", "fullfsync", "journal_mode"
+        settings = [ledger._execute(f"PRAGMA {name}")[0][0] for name in names]
+    assert settings == [3, 1, "persist"]  # 3 is EXTRA.
+
+
+def test_what_is_kept_outlives_every_block_that_fails(home):
+    with closing(Ledger(store(home))) as ledger, pytest.raises(KeyError), ledger.writing():
+        with pytest.raises(IndexError), ledger.writing():
+            ledger.append("s", "kept", {})
+            ledger.keep()
+            ledger.append("s", "lost with the part", {})
+            raise IndexError
+        assert ledger.append("s", "lost with the whole", {})["seq"] == 2
+        raise KeyError
+    assert [entry["action"] for entry in bodies(home)] == ["kept"] and verified(home)["ok"]
+
+
 def test_a_newer_store_is_not_even_converted(home, lines):
     sql(home, "PRAGMA journal_mode = WAL")
-    sql(home, "PRAGMA user_version = 2")
+    sql(home, "PRAGMA user_version = 3")
     before = store(home).read_bytes()
     with pytest.raises(LedgerError, match="newer version"):
         fill(home)
@@ -249,3 +268,61 @@ def test_the_module_verifies_alone(lines, tmp_path):
     assert verify("good.jsonl", 0).startswith("intact: 7 entries")
     assert verify("bad.jsonl", 1).startswith("FAILED: line 3 was edited")
     assert "There is no file" in verify("none.jsonl", 1)
+
+
+def erase(home, *seqs, key=None):
+    with closing(Ledger(store(home), key)) as ledger:
+        with ledger.writing():
+            record = ledger.erase(seqs, "forget", {})
+        return record, list(ledger.export())
+
+
+@pytest.mark.parametrize("key", [None, b"key"])
+def test_an_erased_entry_keeps_its_place_and_its_receipt(home, check, key):
+    _, receipt = fill(home, key, note="private words " * 500)
+    record, lines = erase(home, *PLACES, key=key)
+    assert (list(record["erases"]), record["seq"]) == (list(map(str, PLACES)), SIZE + 1)
+    assert record["by"]
+    assert not any(b"private" in file.read_bytes() for file in home.iterdir())
+    with closing(Ledger(store(home), key)) as ledger:
+        for result in ledger.verify([receipt]), check(lines, receipt, key=key):
+            assert (result["problems"], result["erased"]) == ([], SIZE)
+        assert not any("fault" in entry for entry in ledger.history("s0"))
+        assert list(ledger.unfinished()) == []
+    assert erase(home, *PLACES, SIZE + 1, key=key) == (None, lines)
+    assert sql(home, "PRAGMA user_version") == [(2,)]
+    if key:
+        assert found(check(lines, key=b"other")) == [("wrong_key", None)]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "DELETE FROM entries WHERE seq = 8",
+        "UPDATE entries SET body = replace(body, 'add', 'sub') WHERE seq = 3",
+        "UPDATE entries SET body = replace(body, '\"erased_by\":8', '\"erased_by\":7')",
+    ],
+)
+def test_a_blank_that_no_entry_vouches_for_is_tampering(home, lines, check, damage):
+    erase(home, 3)
+    sql(home, damage)
+    with closing(Ledger(store(home))) as ledger:
+        assert found(ledger.verify()) == found(check(ledger.export())) == [("blanked", 3)]
+        assert ledger.entry(3)["fault"] == "blanked"
+
+
+def test_erasing_does_not_hide_damage(home, lines):
+    sql(home, "UPDATE entries SET body = replace(body, 'add', 'sub') WHERE seq = 3")
+    with pytest.raises(LedgerError, match="Entry 3 was edited"):
+        erase(home, 1, 3)
+    assert found(verified(home)) == [("edited", 3)]
+
+
+def test_an_export_reads_as_its_store_does(home, lines, tmp_path):
+    (tmp_path / "export").write_text("".join(erase(home, 3)[1]))
+    with (
+        closing(Ledger(store(home))) as ledger,
+        closing(ExportedLedger(tmp_path / "export")) as file,
+    ):
+        assert list(file.entries()) == list(ledger.entries())
+        assert file.history("s1") == ledger.history("s1")
