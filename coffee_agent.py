@@ -3,7 +3,7 @@
 The dict is the diagram. Each action gets a copy of the order and returns what changed; its
 signature is the schema, and its docstring is what the model reads.
 
-Part of coffee-agents 0.1.0. SPDX-License-Identifier: Apache-2.0
+Part of coffee-agents. SPDX-License-Identifier: Apache-2.0
 """
 
 from typing import Annotated, Literal
@@ -23,6 +23,7 @@ GRAPH = {
 
 CUP_PRICE = 5.00
 MODIFIER_PRICE = 1.00
+MAX_PAYMENT = 1_000_000_000  # Not in the schema: a weak model pays any maximum that it is shown.
 
 
 def take_order(
@@ -40,12 +41,13 @@ def add_modifier(order: State, modifier: Literal["extra_shot", "oat_milk", "syru
 
 
 def pay(
-    order: State,
-    amount: Annotated[float, Input("at least the total", maximum=1_000_000_000, suggest="total")],
+    order: State, amount: Annotated[float, Input("the order's total, or more", suggest="total")]
 ) -> State:
     """Pay for the order, in whole cents. Any excess comes back as change."""
     if round(amount, 2) != amount:
         raise Refusal(f"{amount} is not a whole number of cents.")
+    if amount > MAX_PAYMENT:
+        raise Refusal(f"{amount:.2f} is far too much. The total is {order['total']:.2f}.")
     if amount < order["total"]:
         raise Refusal(f"{amount:.2f} is too little. The total is {order['total']:.2f}.")
     return {"stage": "paid", "paid_amount": amount, "change": round(amount - order["total"], 2)}

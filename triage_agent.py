@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from dict_machine import START, Gate, Machine, Reply, State, run
-from dict_machine.viewer import say_table
+from dict_machine.text import say_table
 from ledger import (
     CommandError,
     Commands,

@@ -12,8 +12,11 @@ Part of coffee-agents. SPDX-License-Identifier: Apache-2.0
 """
 
 from dict_machine.cli import run
-from dict_machine.gate import START, Gate, Graph, Machine, Reply, State
-from dict_machine.inputs import Input, MachineError, Refusal
+from dict_machine.errors import MachineError, Refusal
+from dict_machine.gate import Gate, Machine
+from dict_machine.inputs import Input
+from dict_machine.machine import Graph, Reply, State
+from ledger import START
 
 __all__ = [
     "START",

@@ -2,48 +2,37 @@
 
 Models quote numbers, wrap objects in strings and fill unused inputs with null. What has one clear
 meaning is converted. The rest is refused by name, with all the faults at once.
-
-Part of coffee-agents 0.1.0. SPDX-License-Identifier: Apache-2.0
 """
 
 import inspect
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from itertools import islice
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
-from ledger import brief, shorten
-
-__all__: list[str] = []  # Input, MachineError and Refusal are public through dict_machine.
+from dict_machine.errors import MAX_INTEGER, MachineError, excerpt, invalid, nearest
+from ledger import brief
 
 Schema = dict[str, Any]
 
 MAX_TEXT = 100_000  # characters in one text input
 MAX_ITEMS = 1_000  # items in one list input
 MAX_JSON_TEXT = 1_000_000  # characters in inputs that come as a JSON string
-MAX_INTEGER = 2**53 - 1  # beyond this, JavaScript clients round
+
+# Gemini CLI, Cline, n8n, Letta and OpenHands add these to every call, by themselves.
+CLIENT_KEYS = {"wait_for_previous", "task_progress", "toolCallId", "chatInput"}
+CLIENT_KEYS |= {"request_heartbeat", "inner_thoughts", "security_risk"}
+N8N_KEYS = {"sessionId", "action"}  # Without n8n's other keys beside them, these are mistakes.
+NAME_INPUT: Schema = {"type": "string", "default": None, "maxLength": 200}  # a session, or a key
 
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 BOUND_NAMES = {"string": ("minLength", "maxLength"), "array": ("minItems", "maxItems")}
 NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
-
-
-class MachineError(Exception):
-    """A mistake in a workflow's definition, found when its Machine is built."""
-
-
-class Refusal(Exception):
-    """Raise this in an action or a guard to say no, in words that the model can act on."""
-
-    def __init__(self, message: str, about: str | None = None) -> None:
-        super().__init__(message)
-        self.about = about  # The input that is to blame, if one is.
-        self.fields: dict[str, Any] = {"error": "validation_failed"}
 
 
 class Input(NamedTuple):
@@ -57,23 +46,6 @@ class Input(NamedTuple):
     minimum: float | None = None
     maximum: float | None = None
     suggest: str | None = None
-
-
-def refusal(error: str, message: str, **fields: Any) -> Refusal:
-    made = Refusal(message)
-    made.fields = {"error": error, **fields}
-    return made
-
-
-def invalid(details: Mapping[str, str]) -> Refusal:
-    """A refusal that lists what is wrong, input by input."""
-    message = " ".join(f"{name}: {fault}" for name, fault in details.items())
-    return refusal("validation_failed", message, reason=message, details=dict(details))
-
-
-def nearest(name: object, known: Iterable[str]) -> str:
-    matches = get_close_matches(str(name)[:100].lower(), list(known), n=1)
-    return f" Did you mean '{matches[0]}'?" if matches else ""
 
 
 # ---- From a signature to a schema ----------------------------------------------------------------
@@ -118,12 +90,13 @@ def schema_of(annotation: Any) -> Schema:
     )
 
 
-def input_schemas(function: Callable[..., Any]) -> dict[str, Schema]:
+def input_schemas(function: Callable[..., Any], hidden: Collection[str] = ()) -> dict[str, Schema]:
     """A schema for each parameter after the first. One with no "default" is required."""
     name = function.__name__
     parameters = list(inspect.signature(function).parameters.values())
-    if not parameters or inspect.iscoroutinefunction(function):
-        raise MachineError(f"'{name}' must be a plain function that starts `def {name}(state`.")
+    parameters = [parameter for parameter in parameters if parameter.name not in hidden]
+    if not parameters:
+        raise MachineError(f"'{name}' must be a function that starts `def {name}(state`.")
     try:
         annotations = get_type_hints(function, include_extras=True)
     except NameError as error:
@@ -166,21 +139,6 @@ def shown_schemas(schemas: Mapping[str, Schema]) -> dict[str, Schema]:
 
 
 # ---- From what a model sent to a value -----------------------------------------------------------
-
-
-def excerpt(value: object, depth: int = 3) -> Any:
-    """Whatever a client sent, cut short and made safe to record and to send back."""
-    if isinstance(value, str):
-        return shorten(value, 500).encode("utf-8", "backslashreplace").decode()
-    if isinstance(value, int) and abs(value) > MAX_INTEGER:
-        return shorten(str(value), 100) if value.bit_length() < 10_000 else "(a huge number)"
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    if isinstance(value, dict) and depth:
-        return {excerpt(str(k)): excerpt(v, depth - 1) for k, v in islice(value.items(), 20)}
-    if isinstance(value, list | tuple) and depth:
-        return [excerpt(item, depth - 1) for item in value[:20]]
-    return value if isinstance(value, int | float | None) else f"({type(value).__name__})"
 
 
 def as_string(value: object) -> str:
@@ -282,12 +240,31 @@ def checked_value(schema: Schema, value: object) -> Any:
         raise ValueError(f"has an item that {error}") from None
 
 
-def checked_inputs(schemas: Mapping[str, Schema], given: Mapping[str, Any]) -> dict[str, Any]:
+def is_absent(name: str, value: object) -> bool:
+    """Whether this is how a model fills an optional input that it has no use for."""
+    if isinstance(value, str) and re.fullmatch(r"(.*_)?id|session|idempotency_key", name):
+        return value.strip().lower() in ("", "null", "none")
+    return value in (None, "")
+
+
+def advice_on(name: str, schemas: Mapping[str, Schema], owners: Mapping[str, str]) -> str:
+    """What to do about an input that is not one. `owners` maps others' inputs to their actions."""
+    if name not in owners and (misspelt := nearest(name, schemas)):
+        return misspelt
+    known = f" The inputs are {', '.join(schemas)}." if schemas else " There are none."
+    for meant in get_close_matches(name, owners, n=1, cutoff=0.8):
+        return f"{known} Leave it out: '{meant}' goes with '{owners[meant]}', a step of its own."
+    return known
+
+
+def checked_inputs(
+    schemas: Mapping[str, Schema], given: Mapping[str, Any], owners: Mapping[str, str] | None = None
+) -> dict[str, Any]:
     """Every input, converted or defaulted. Otherwise a refusal with all the faults at once."""
     values, faults = {}, {}
     for name, schema in schemas.items():
         value = given.get(name)
-        if "default" in schema and value in (None, ""):  # Models fill unused inputs with either.
+        if "default" in schema and is_absent(name, value):
             values[name] = schema["default"]
         elif value is None:
             faults[name] = "is required."
@@ -296,9 +273,10 @@ def checked_inputs(schemas: Mapping[str, Schema], given: Mapping[str, Any]) -> d
                 values[name] = checked_value(schema, value)
             except ValueError as error:
                 faults[name] = f"{error}; got {brief(excerpt(value))}."
-    for name in islice((name for name in given if name not in schemas), 20):
-        known = f" The inputs are {', '.join(schemas)}." if schemas else " There are none."
-        faults[excerpt(str(name))] = "is not an input." + (nearest(name, schemas) or known)
+    ignored = CLIENT_KEYS | (N8N_KEYS if {"toolCallId", "chatInput"} & given.keys() else set())
+    strays = (name for name in given if name not in schemas and name not in ignored)
+    for name in islice((excerpt(str(name)) for name in strays if given[name] is not None), 20):
+        faults[name] = "is not an input." + advice_on(name, schemas, owners or {})
     if faults:
         raise invalid(faults)
     return values
@@ -307,13 +285,15 @@ def checked_inputs(schemas: Mapping[str, Schema], given: Mapping[str, Any]) -> d
 def merged_inputs(inputs: object, beside: Mapping[str, Any]) -> dict[str, Any]:
     """A step's inputs, whether they came in `inputs`, in a JSON string, or beside `action`."""
     try:
-        inside = {} if inputs in (None, "", "null") else from_json(inputs, dict, "an object")
+        merged = {} if inputs in (None, "", "null") else dict(from_json(inputs, dict, "an object"))
     except ValueError as error:
         raise invalid({"inputs": f"{error}."}) from None
     for name, value in beside.items():
-        if name in inside and inside[name] != value:
+        if merged.get(name) is None:
+            merged[name] = value
+        elif value not in (None, merged[name]) and name not in CLIENT_KEYS:
             raise invalid({excerpt(name): "was given twice, with different values."})
-    return {**inside, **beside}
+    return merged
 
 
 def example_value(name: str, schema: Schema, state: Mapping[str, Any]) -> Any:

@@ -1,133 +1,104 @@
-"""The commands that let a person read a ledger: sessions, watch, logs, status, report and export.
+"""The commands that read a store or an export: sessions, watch, logs, status, report, export."""
 
-Whatever an entry holds came from a model or a customer, so it is always shown as text: it can
-forge no row in a terminal, no cell in Markdown and no node in Mermaid.
-
-Part of coffee-agents 0.1.0. SPDX-License-Identifier: Apache-2.0
-"""
-
-import argparse
 import os
-import re
 import sys
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import wraps
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from time import sleep
 
+from dict_machine.machine import Workflow
+from dict_machine.rules import why_stranded
+from dict_machine.session import Session, observe, pending, summary_of
+from dict_machine.text import (
+    call_text,
+    markdown_text,
+    mermaid_text,
+    outcome_text,
+    say_log_line,
+    say_table,
+    say_timeline,
+    session_name,
+    verdict,
+)
 from ledger import (
-    DIM,
     RED,
-    Commands,
+    START,
+    YELLOW,
     Entry,
+    ExportedLedger,
     Ledger,
     LedgerError,
     Options,
-    add_command,
-    add_verify_options,
     brief,
     canonical,
     create_private,
     damaged,
     fault_text,
     looks_like_a_store,
-    printable,
     receipt_of,
     replay,
     say,
     say_json,
-    shorten,
-    summarize,
-    verify_command,
     warn,
     with_progress,
 )
 
-__all__: list[str] = []
-
-# ---- Entries as text ----------------------------------------------------------------------------
+View = Callable[[Workflow, Ledger, Options], None]
 
 
-def say_table(rows: Sequence[Sequence[object]], width: int = 60) -> None:
-    cells = [[shorten(printable(str(cell)), width) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        say("  ".join(map(str.ljust, row, widths)).rstrip())
+def reads_exports(view: View) -> View:
+    """Let a command read a file in place of the store: named by --file, or instead of an ID."""
+
+    @wraps(view)
+    def either(machine: Workflow, ledger: Ledger, options: Options) -> None:
+        name = options.session or ""
+        if name != "last" and os.path.isfile(name) and not ledger.find("topic", name):
+            options.file, options.session = Path(name), None
+        if options.file is None:
+            view(machine, ledger, options)
+            return
+        kind = Ledger if looks_like_a_store(options.file) else ExportedLedger
+        with closing(kind(options.file, ledger.key)) as file:
+            for found in file.verify()["problems"][:1]:
+                warn(f"{options.file} does not verify: {found['message']}.")
+            view(machine, file, options)
+
+    return either
 
 
-def call_text(entry: Entry, width: int = 60) -> str:
-    inputs = ", ".join(f"{name}={brief(value, width)}" for name, value in entry["inputs"].items())
-    return f"{entry['action']}({inputs})"
+def chosen_history(ledger: Ledger, options: Options) -> list[Entry]:
+    return ledger.history(ledger.resolve(options.session or "last"))
 
 
-def outcome_text(entry: Entry, width: int = 60) -> str:
-    """What came of an attempt: why it was refused, or what it changed."""
-    if entry["refused"]:
-        return f"{entry.get('refusal_reason')}: {shorten(entry.get('message') or '', 4 * width)}"
-    if "continued_in" in entry:
-        return f"continued in {entry['continued_in']}"
-    if "inherits" in entry:
-        return f"goes on from seq {entry['inherits']}"
-    return " ".join(
-        f"{name}{sign}{brief(value, width)}"
-        for field, sign in (("changed", "="), ("appended", "+="))
-        for name, value in (entry.get(field) or {}).items()
-    )
+def missing_text(count: int) -> str:
+    entries = "1 entry is" if count == 1 else f"{count:,} entries are"
+    return f"DAMAGED: {entries} missing from the ledger, from any session. Run verify."
 
 
-def verdict(entry: Entry) -> str:
-    if damaged(entry):
-        return "DAMAGED"
-    return "REFUSED" if entry["refused"] else "ok"
+def say_pending(session: Session) -> None:
+    if session.intent and session.status == "in_doubt":
+        what = f"seq {session.intent['seq']}, {call_text(session.intent)}, has no known outcome"
+        say(f"IN DOUBT in session {session.handle}: {what}. See `settle {session.handle}`.", RED)
+    elif request := session.request:
+        see = f"See `approve {request['seq']}`."
+        say(
+            f"WAITING for approval in session {session.handle}: {call_text(request)}. {see}", YELLOW
+        )
 
 
-def say_entry(entry: Entry, *columns: str, outcome_below: bool = False) -> None:
-    mark, outcome = verdict(entry), outcome_text(entry)
-    colour = None if mark == "ok" else RED
-    if mark == "DAMAGED":
-        outcome = fault_text(entry)
-    lead = "  ".join([f"{entry['seq']:>4}", *columns, f"{mark:<7}", ""])
-    if outcome and outcome_below:
-        say(lead + call_text(entry), colour)
-        say(" " * len(lead) + "  " + outcome, colour or DIM)
-    else:
-        say(lead + call_text(entry) + (f"  -> {outcome}" if outcome else ""), colour)
-
-
-def say_log_line(entry: Entry) -> None:
-    say_entry(entry, entry["ts"][:19] + "Z", f"{entry['session'] or '-':<11}")
-
-
-def session_name(summary: Entry) -> str:
-    return f"{summary['session']}" + (f" ({summary['topic']})" if summary["topic"] else "")
-
-
-def say_timeline(history: Sequence[Entry]) -> None:
-    summary = summarize(history)
-    say(f"session {session_name(summary)}: {summary['status']}")
-    for entry in history:
-        say_entry(entry, entry["ts"][11:19], outcome_below=True)
-    say(f"state: {brief(summary['state'], 2000)}")
-
-
-def markdown_text(text: str) -> str:
-    """Text that stays text in a Markdown cell: no markup, HTML, link or mention."""
-    markup = r"[\\`*\[\]<>|&~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
-    return re.sub(markup, lambda match: f"&#{ord(match[0])};", printable(text))
-
-
-def mermaid_text(text: str) -> str:
-    return re.sub(r"[^\w .]", lambda match: f"#{ord(match[0])};", printable(text))
-
-
-# ---- The commands -------------------------------------------------------------------------------
-
-
-def sessions_ls_command(ledger: Ledger, options: Options) -> None:
+@reads_exports
+def sessions_ls_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
     """List the sessions, the most recently used first."""
+    if options.session:
+        raise LedgerError(f"There is no file '{options.session}'.")
     handles = ledger.sessions()
-    shown = [summarize(ledger.history(handle)) for handle in islice(handles, options.limit)]
+    histories = map(ledger.history, islice(handles, options.limit))
+    shown = [summary_of(machine, ledger, history) for history in histories]
+    more = next(handles, None)
     if options.json:
         say_json(shown)
     elif shown:
@@ -135,24 +106,30 @@ def sessions_ls_command(ledger: Ledger, options: Options) -> None:
         names = [name for name in names if any(row[name] is not None for row in shown)]
         rows = [["-" if row[name] is None else row[name] for name in names] for row in shown]
         say_table([names, *rows])
-    else:
+    elif not more:
         say(f"There are no sessions yet in {ledger.path}.")
-    if next(handles, None):
+    if more:
         warn(f"These are the newest {options.limit}. Add --all to list every session.")
 
 
-def sessions_show_command(ledger: Ledger, options: Options) -> None:
+@reads_exports
+def sessions_show_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
     """Show every attempt in a session, and what it changed."""
-    history = ledger.history(ledger.resolve(options.session))
-    summary = summarize(history)
-    remark = options.remark(summary)
+    history = chosen_history(ledger, options)
+    summary, missing, remark = summary_of(machine, ledger, history), ledger.count_missing(), None
+    if summary["status"] == "open" and not options.file:  # A file may be another agent's.
+        remark = why_stranded(machine, summary["last_action"] or START)
     if options.json:
         entries = [entry | {"error": entry.get("refusal_reason")} for entry in history]
-        say_json(summary | {"remark": remark, "entries": entries})
+        say_json(summary | {"remark": remark, "missing_entries": missing, "entries": entries})
         return
-    say_timeline(history)
+    say_timeline(summary, history)
     if remark:
         say(remark, RED)
+    if summary["status"] in ("waiting", "in_doubt"):
+        say_pending(observe(machine, ledger, history))
+    if missing:
+        say(missing_text(missing), RED)
 
 
 def sessions_diff_command(ledger: Ledger, options: Options) -> None:
@@ -178,48 +155,77 @@ def sessions_diff_command(ledger: Ledger, options: Options) -> None:
         say("Their states are the same.")
 
 
-def watch_command(ledger: Ledger, options: Options) -> None:
+def fallen_into_doubt(machine: Workflow, ledger: Ledger, running: set[str]) -> Iterator[Session]:
+    """A runner that dies writes no entry, so each of these sessions has to be asked."""
+    for handle in sorted(running):
+        history = ledger.history(handle)
+        session = observe(machine, ledger, history) if history else None
+        if not (session and session.running):
+            running.remove(handle)
+        if session and session.status == "in_doubt":
+            yield session
+
+
+def watch_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
     """Show the newest entries, then each new one as it is written."""
-    entries: Iterable[Entry] = ledger.newest(20)
-    if not entries:
+    only = options.session and ledger.resolve(options.session)
+    newest = ledger.newest(max(options.limit, 1))
+    if not newest:
         warn(f"There are no entries yet in {ledger.path}.")
-    last = 0
-    while True:
-        for entry in entries:
-            say_log_line(entry)
-            last = entry["seq"]
-        if options.once:
-            return
+    last = newest[-1]["seq"] if newest else 0
+    earlier = [entry for entry in ledger.history(only) if entry["seq"] <= last] if only else newest
+    for entry in deque(earlier, options.limit):
+        say_log_line(entry)
+    running = set()
+    for session in pending(machine, ledger):
+        if only in (None, session.handle):
+            say_pending(session)
+            running |= {session.handle} if session.running else set()
+    while not options.once:
         sys.stdout.flush()
         sleep(0.2)
         try:
-            entries = list(islice(ledger.entries(after=last), 10_000))
+            for entry in list(islice(ledger.entries(after=last), 10_000)):
+                last = entry["seq"]
+                if only in (None, entry["session"]):
+                    say_log_line(entry)
+                    running |= {entry["session"]} if entry.get("phase") == "intent" else set()
+            for session in fallen_into_doubt(machine, ledger, running):
+                say_pending(session)
         except LedgerError as error:  # A long import, say. The tail outlasts it.
             warn(str(error))
             sleep(2)
-            entries = []
 
 
-def logs_command(ledger: Ledger, options: Options) -> None:
+@reads_exports
+def logs_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
     """Print one line for each entry."""
-    for entry in ledger.entries():
-        if entry["refused"] or not options.refusals:
-            say_log_line(entry)
+    entries = chosen_history(ledger, options) if options.session else ledger.entries()
+    shown = (entry for entry in entries if entry["refused"] or not options.refusals)
+    for entry in shown if options.limit is None else deque(shown, options.limit):
+        say_log_line(entry)
 
 
-def status_command(ledger: Ledger, options: Options) -> None:
-    """Print totals, and the commonest refusals."""
+def status_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
+    """Print totals, what needs a person, and the commonest refusals."""
     totals = dict.fromkeys(["entries", "sessions", "finished", "steps", "refusals", "damaged"], 0)
+    finished: set[str] = set()
     refusals: Counter[tuple[str, str]] = Counter()
     for entry in with_progress(ledger.entries(), "reading entry"):
         totals["entries"] += 1
         totals["sessions"] += entry["session"] is not None and "follows" not in entry
-        totals["finished"] += bool(entry.get("finished"))
+        if entry.get("finished"):
+            finished.add(entry["session"])
+        if "continued_in" in entry:  # Its work is counted where it went on.
+            finished.discard(entry["session"])
         totals["damaged"] += damaged(entry)
         totals["steps"] += "changed" in entry
         if entry["refused"]:
             totals["refusals"] += 1
             refusals[entry["action"], entry.get("refusal_reason") or "?"] += 1
+    statuses = Counter(session.status for session in pending(machine, ledger))
+    totals |= {"finished": len(finished), "missing": ledger.count_missing()}
+    totals |= {status: statuses[status] for status in ("running", "waiting", "in_doubt")}
     commonest = [
         {"count": count, "action": action, "error": error}
         for (action, error), count in refusals.most_common(5)
@@ -229,23 +235,29 @@ def status_command(ledger: Ledger, options: Options) -> None:
         return
     say(str(ledger.path))
     say_table(list(totals.items()))
+    if totals["missing"]:
+        say(missing_text(totals["missing"]), RED)
     if commonest:
         say()
         say_table([["refused", "action", "error"], *(list(row.values()) for row in commonest)])
 
 
-def report_command(ledger: Ledger, options: Options) -> None:
+@reads_exports
+def report_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
     """Write a session up in Markdown, with its path drawn in Mermaid."""
-    history = ledger.history(ledger.resolve(options.session))
-    summary = summarize(history)
+    history = chosen_history(ledger, options)
+    summary = summary_of(machine, ledger, history)
     say("# " + markdown_text(f"Session {session_name(summary)}"))
     say()
     counts = f"Steps: {summary['steps']}. Refusals: {summary['refusals']}."
     say(markdown_text(f"Status: {summary['status']}. {counts} Receipt: {receipt_of(history[-1])}"))
+    if missing := ledger.count_missing():
+        print(f"\n**{missing_text(missing)}**")
     print("\n```mermaid\nflowchart TD\n    n0((start))")
     here = 0
     for entry in history:
-        label = mermaid_text(f"{entry['seq']}. {entry['action']}")
+        phase = f" ({entry['phase']})" if "phase" in entry else ""
+        label = mermaid_text(f"{entry['seq']}. {entry['action']}{phase}")
         if entry["refused"]:
             reason = mermaid_text(str(entry.get("refusal_reason")))
             say(f'    n{here} -. "{reason}" .-> n{entry["seq"]}["{label}"]:::refused')
@@ -253,9 +265,9 @@ def report_command(ledger: Ledger, options: Options) -> None:
             say(f'    n{here} --> n{entry["seq"]}["{label}"]')
             here = entry["seq"]
     print("    classDef refused stroke:#c00,color:#c00\n```\n")
-    print("| seq | time (UTC) | result | call | outcome |\n|---|---|---|---|---|")
+    print("| seq | time (UTC) | result | call | outcome | by |\n|---|---|---|---|---|---|")
     for entry in history:
-        texts = call_text(entry, 2000), outcome_text(entry, 2000)
+        texts = call_text(entry, 2000), outcome_text(entry, 2000), str(entry.get("by", "-"))
         cells = [str(entry["seq"]), entry["ts"][:19], verdict(entry), *texts]
         say("| " + " | ".join(map(markdown_text, cells)) + " |")
 
@@ -291,33 +303,3 @@ def export_command(ledger: Ledger, options: Options) -> None:
 def head_command(ledger: Ledger, options: Options) -> None:
     """Print the newest receipt, to keep elsewhere as an anchor."""
     say(receipt_of(last_entry(ledger)))
-
-
-def count_option(text: str) -> int:
-    if not re.fullmatch("[0-9]{1,9}", text):
-        raise argparse.ArgumentTypeError("expected a whole number")
-    return int(text)
-
-
-def add_ledger_commands(commands: Commands) -> None:
-    which = "a session, a unique prefix of one, its topic, or last (the default)"
-    sessions = commands.add_parser("sessions", help="List, show or compare sessions.")
-    sessions.add_argument("--home", default=argparse.SUPPRESS, help="the store's folder")
-    views = sessions.add_subparsers(required=True, metavar="{ls,show,diff}")
-    ls = add_command(views, "ls", sessions_ls_command, "--json")
-    ls.add_argument("--limit", type=count_option, default=50, help="how many (default: 50)")
-    ls.add_argument("--all", dest="limit", action="store_const", const=None, help="no limit")
-    show = add_command(views, "show", sessions_show_command, "--json")
-    show.add_argument("session", nargs="?", default="last", metavar="ID", help=which)
-    diff = add_command(views, "diff", sessions_diff_command, "--json")
-    diff.add_argument("a", metavar="A")
-    diff.add_argument("b", metavar="B")
-    add_command(commands, "watch", watch_command, "--once")
-    add_command(commands, "logs", logs_command, "--refusals")
-    add_command(commands, "status", status_command, "--json")
-    report = add_command(commands, "report", report_command)
-    report.add_argument("session", nargs="?", default="last", metavar="ID", help=which)
-    export = add_command(commands, "export", export_command)
-    export.add_argument("-o", "--output", type=Path, metavar="FILE", help="instead of stdout")
-    add_command(commands, "head", head_command)
-    add_verify_options(add_command(commands, "verify", verify_command))

@@ -16,6 +16,7 @@ from support import (
     ROOT,
     TRIAGE,
     bodies,
+    call,
     command,
     connect,
     process,
@@ -220,19 +221,75 @@ def test_doctor_shakes_hands_and_records_nothing(run, home, coffee):
     assert len(bodies(home)) == 1
 
 
+def graph_check(tmp_path, old, new, code):
+    """What doctor says of the graph. Without the SDK its last check fails, but at once."""
+    (tmp_path / "gate.py").write_text(
+        (ROOT / "examples/deploy_gate.py").read_text().replace(old, new)
+    )
+    shown = command("-S", tmp_path / "gate.py", "doctor", code=1).stdout
+    assert ("FAILED  graph" in shown) == bool(code)
+    return shown
+
+
 @pytest.mark.parametrize(
-    ("typo", "message"),
+    ("typo", "message", "code"),
     [
-        ('return bool(release["failurs"]', "Did you mean 'failures'?"),
-        ('return bool(relase["failures"]', "name 'relase' is not defined"),
-        ("return bool(release.failures", "no attribute 'failures'"),
-        ('bool(release["failures"]', "has no `return`"),
+        ('return bool(release["failurs"]', "warning graph: .* Did you mean 'failures'?", 0),
+        ('return bool(relase["failures"]', "name 'relase' is not defined", 1),
+        ("return bool(release.failures", "no attribute 'failures'", 1),
+        ('bool(release["failures"]', "warning graph: .* has no `return`", 0),
     ],
 )
-def test_doctor_finds_a_typo_in_a_guard(tmp_path, typo, message):
-    source = (ROOT / "examples/deploy_gate.py").read_text()
-    (tmp_path / "gate.py").write_text(source.replace('return bool(release["failures"]', typo))
-    assert message in command(tmp_path / "gate.py", "doctor", code=1).stdout
+def test_doctor_finds_a_typo_in_a_guard(tmp_path, typo, message, code):
+    assert re.search(message, graph_check(tmp_path, 'return bool(release["failures"]', typo, code))
+
+
+def test_doctor_passes_a_key_that_it_cannot_find_in_the_source(tmp_path):
+    source = (
+        (ROOT / "examples/deploy_gate.py").read_text().replace('"failures":', '"fail" + "ures":')
+    )
+    (tmp_path / "gate.py").write_text(source)
+    assert "warning graph" in command(tmp_path / "gate.py", "doctor").stdout
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs ulimit")
+def test_doctor_notices_a_disk_that_takes_no_more(order, home):
+    line = 'ulimit -f 100; "$0" -S "$1" doctor --home "$2" | cat'
+    shown = call("sh", "-c", line, sys.executable, COFFEE, home, cwd=ROOT)
+    assert "FAILED  store: The disk is full" in shown
+
+
+def test_every_view_agrees_that_an_entry_is_missing(run, order, home):
+    sql(home, "DELETE FROM entries WHERE seq = 1")
+    for words in "sessions show", "status", "report":
+        assert "1 entry is missing" in run(*words.split())
+    assert "1 entry is missing" in command("-S", COFFEE, "doctor", "--home", home, code=1).stdout
+
+
+def test_a_forked_order_finishes_once_and_a_limit_of_none_hides_it(run, coffee, order):
+    coffee.fork_at(order["seq"])
+    assert json.loads(run("status", "--json"))["finished"] == 1
+    assert run("sessions", "ls", "--limit", 0) == ""
+
+
+def test_what_theodosias_users_type(run, coffee, order):
+    other = coffee.reset_session()["session"]
+    for words in ["logs"], ["watch", "--once"], ["sessions", "tail", "--once"]:
+        shown = run(*words, order["session"], "--project", "coffee-agent", "-n", 2)
+        assert re.findall(r"(?m)^ +(\d) ", shown) == ["4", "5"]
+    assert other in run("sessions", "ls", "-n", 1, "-p", "coffee-agent")
+    run("logs", "--project", "another", code=2)
+    assert "usage: coffee-agent primer" in run("primer", "--help")
+
+
+def test_an_auditor_needs_only_an_export(run, order, tmp_path, private_home):
+    run("export", "-o", export := tmp_path / "ledger.jsonl")
+    for words in ["logs"], ["sessions", "ls"], ["sessions", "show"], ["report"]:
+        assert command(COFFEE, *words, export).stdout == run(*words)
+    export.write_text(export.read_text().replace("syrup", "cream", 1))
+    done = command(COFFEE, "sessions", "show", order["session"], "--file", export)
+    assert "DAMAGED" in done.stdout and "line 3 was edited" in done.stderr
+    assert list(private_home.iterdir()) == []
 
 
 def test_render_shows_guards():
@@ -247,7 +304,8 @@ def test_config_prints_an_entry_that_works(run, home, tmp_path):
     assert entry["command"] == sys.executable
     for client in "claude-code", "claude-desktop", "cursor", "gemini-cli":
         assert json.loads(run("config", client))["mcpServers"]["coffee-agent"] == entry
-    assert tomllib.loads(run("config", "codex"))["mcp_servers"]["coffee-agent"] == entry
+    for_codex = tomllib.loads(run("config", "codex"))["mcp_servers"]["coffee-agent"]
+    assert for_codex == entry | {"required": True}
     assert f"args: {json.dumps(entry['args'], ensure_ascii=False)}" in run("config", "fast-agent")
     with connect(StdioServerParameters(**entry, cwd=tmp_path)) as client:
         walk(client, ORDER)

@@ -30,7 +30,7 @@ def check_transcript(transcript, folder):
     """Run each `$` line, typing the `>` lines into it, and expect what the page shows."""
     env = environment(PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     for line, expected in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", transcript):
-        shown = subprocess.run(
+        done = subprocess.run(
             ["sh", "-c", line.replace("coffee-agent ", "python -m coffee_agent ")],
             input="".join(re.findall(r"(?m)^> (.*\n)", expected)),
             stdout=subprocess.PIPE,
@@ -38,7 +38,9 @@ def check_transcript(transcript, folder):
             encoding="utf-8",
             cwd=folder,
             env=env,
-        ).stdout
+        )
+        shown, fails = done.stdout, re.search(r"(?m)^FAILED|^\S+Error: ", expected)
+        assert (done.returncode != 0) == bool(fails), f"$ {line}\n{shown}"
         pattern = re.escape(without_chance(expected)).replace(re.escape("...\n"), r"(?:.*\n)*")
         assert re.fullmatch(pattern, without_chance(shown)), f"$ {line}\n{shown}"
 

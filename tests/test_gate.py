@@ -189,17 +189,55 @@ def test_a_key_returns_its_answer_again(coffee, home):
     first = coffee.step(*ORDER[0], idempotency_key="k")
     walk(coffee, ORDER[1:])
     with coffee_agent.MACHINE.open(home) as later:
-        assert later.step(*ORDER[0], idempotency_key="k") == first
+        again = later.step(*ORDER[0], idempotency_key="k")
+    assert again == first | {"replayed": True, "next_hint": again["next_hint"]}
+    assert "nothing new was done" in again["next_hint"] and "new key" in again["next_hint"]
     assert len(bodies(home)) == 4
 
 
 def test_a_key_is_for_one_call_and_a_refusal_uses_none(coffee):
     assert "error" in coffee.step("pay", idempotency_key="k")
     assert "error" not in coffee.step(*ORDER[0], idempotency_key="k")
-    other_inputs = coffee.step("take_order", {"item": "tea"}, idempotency_key="k")
-    coffee.reset_session()
-    for reply in other_inputs, coffee.step(*ORDER[0], idempotency_key="k"):
+    for session in coffee.current, None:
+        coffee.current = session
+        reply = coffee.step("take_order", {"item": "tea"}, idempotency_key="k")
         assert list(reply["details"]) == ["idempotency_key"]
+
+
+def test_a_key_belongs_to_its_session_and_to_its_forks(coffee, home):
+    for _ in range(2):
+        session = coffee.reset_session()["session"]
+        replies = [coffee.step(*step, session, str(key)) for key, step in enumerate(ORDER[:3])]
+        assert [reply.keys() & {"error", "replayed"} for reply in replies] == [set()] * 3
+    fork = coffee.fork_at(seq=replies[-1]["seq"])["session"]
+    again = coffee.step(*ORDER[2], fork, "2")
+    assert (again["replayed"], again["seq"], again["session"]) == (True, replies[-1]["seq"], fork)
+    assert [entry["action"] for entry in bodies(home)].count("pay") == 2
+
+
+@pytest.mark.parametrize("nothing", ["null", "None", " "])
+def test_a_word_for_nothing_is_no_key_and_no_session(coffee, nothing):
+    for seq in 1, 2:
+        coffee.current = None
+        assert coffee.step(*ORDER[0], nothing, nothing)["seq"] == seq
+
+
+def test_what_the_ledger_hands_out_is_a_copy(coffee):
+    session = walk(coffee, [("take_order", {"item": "tea", "qty": 3})])["session"]
+    with coffee.ledger.writing():
+        coffee.ledger.history(session)[0]["changed"]["total"] = 0
+        coffee.get_session()["state"]["total"] = 0
+    coffee.step(*ORDER[1])["state"]["total"] = 0
+    assert "The total is 16.00" in coffee.step("pay", {"amount": 0})["message"]
+
+
+@pytest.mark.parametrize("steps", [3, 4])
+def test_no_step_follows_the_loss_of_a_sessions_last_entry(coffee, home, steps):
+    session = walk(coffee, ORDER[:steps])["session"]
+    coffee.reset_session()
+    sql(home, "DELETE FROM entries WHERE seq = ?", steps)
+    reply = coffee.step(*ORDER[steps - 1], session)
+    assert reply["error"] == "ledger_error" and "missing" in reply["message"]
 
 
 def test_a_fork_goes_back_and_closes_the_old_session(coffee):

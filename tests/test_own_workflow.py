@@ -1,10 +1,11 @@
 """What the author of a new workflow meets: types, guards, mistakes and edits."""
 
 import re
+import sys
 from typing import Annotated, Literal
 
 import pytest
-from support import bodies, verified
+from support import bodies, verified, walk
 
 from dict_machine import START, Input, Machine, MachineError, Refusal
 
@@ -239,3 +240,71 @@ def test_a_topic_refuses_as_an_action_does(home):
     with machine(on_topic=on_topic).open(home) as gate:
         reply = gate.get_session(gate.use(start_post)["session"])
     assert reply["details"] == {"session": "The post on owls is gone."}
+
+
+@pytest.mark.parametrize("failure", [Refusal("No."), KeyError(), SystemExit()], ids=repr)
+def test_a_tool_that_fails_cannot_undo_an_irreversible_step(home, failure):
+    def publish_all(gate):
+        with gate.ledger.writing():
+            gate.step("draft")
+            gate.step("publish")
+            gate.reset_session()
+            raise failure
+
+    with machine(irreversible={"publish"}).open(home) as gate:
+        assert "'publish' ran in session" in gate.use(publish_all)["message"]
+        assert "finished with 'publish'" in gate.step("publish")["message"]
+    assert [entry["action"] for entry in bodies(home)][:3] == ["draft", "publish", "publish_all"]
+    assert verified(home)["ok"]
+
+
+def test_a_tool_that_fails_leaves_the_current_session_as_it_was(home):
+    def start_and_fail(gate):
+        gate.reset_session()
+        raise Refusal("No.")
+
+    with machine().open(home) as gate:
+        session = gate.step("draft")["session"]
+        gate.use(start_and_fail)
+        assert gate.step("publish")["session"] == session
+
+
+def test_a_tool_cannot_take_over_from_before_an_irreversible_step(home):
+    def go_back(gate):
+        return gate.take_over(gate.current, "go_back", {}, at=1)
+
+    with machine(irreversible={"publish"}).open(home) as gate:
+        walk(gate, [("draft", {}), ("publish", {})])
+        assert gate.use(go_back)["error"] == "cannot_fork"
+
+
+@pytest.mark.parametrize("on_topic", [lambda *_: 1 / 0, lambda *_: sys.exit(), lambda *_: None])
+def test_a_crash_in_on_topic_is_the_agents_error(home, on_topic):
+    with machine(on_topic=on_topic).open(home) as gate:
+        session = gate.begin("start", {}, topic="owls")["session"]
+        assert gate.get_session(session)["error"] == "action_error"
+
+
+def test_a_new_session_says_that_it_has_left_a_topic(home):
+    with machine().open(home) as gate:
+        session = gate.begin("start", {}, topic="owls")["session"]
+        hint = gate.reset_session()["next_hint"]
+    assert 'not about "owls"' in hint and session in hint and "fork_at" in hint
+
+
+def test_an_old_session_gains_the_keys_added_to_initial(home):
+    def publish(state):
+        return {"tags": [*state["tags"], "new"]}
+
+    with machine().open(home) as gate:
+        session = gate.step("draft")["session"]
+    with machine(actions=[draft, publish], initial={"tags": ["a"], "stage": "x"}).open(
+        home
+    ) as gate:
+        gate.step("publish", session=session)
+    with machine().open(home) as gate:
+        assert gate.get_session(session)["state"] == {
+            "stage": "new",
+            "tags": ["a", "new"],
+            "words": 0,
+        }

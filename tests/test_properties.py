@@ -81,7 +81,8 @@ class Model(RuleBasedStateMachine):
     def retry(self, pick):
         if self.answered:
             call, reply = self.answered[pick % len(self.answered)]
-            assert self.gate.step(*call) == reply
+            again = self.gate.step(*call)
+            assert again == reply | {"replayed": True, "next_hint": again["next_hint"]}
 
     @rule(which=PICK, pick=PICK)
     def fork(self, which, pick):

@@ -147,8 +147,7 @@ def test_nothing_that_a_client_sends_ends_the_server(copy_of, home):
 
 NOISY = """
 import os
-from dict_machine import START, Machine
-from machine_commands import run
+from dict_machine import START, Machine, run
 
 def shout(state):
     print("in an action")

@@ -1,8 +1,9 @@
 """One file that holds the library and an agent. test_server.py serves from such files too."""
 
 import ast
+import builtins
+import graphlib
 import importlib
-import inspect
 import json
 import re
 import sys
@@ -10,11 +11,12 @@ import tomllib
 from collections import Counter
 
 import pytest
-from support import COFFEE, ROOT, TRIAGE, command
+from support import COFFEE, ROOT, TRIAGE, call, command
 
-from dict_machine.cli import LIBRARY
+from dict_machine.vendor import global_names
 
 GATE = (ROOT / "examples/deploy_gate.py").read_text()
+PACKAGE = sorted(ROOT.glob("dict_machine/*.py"))
 
 
 def vendor(tmp_path, source, code=0):
@@ -57,43 +59,87 @@ def test_it_is_plain_source_with_a_header():
     assert [name for name, count in Counter(defined).items() if count > 1] == []
 
 
-@pytest.mark.parametrize("name", [*LIBRARY, "coffee_agent", "triage_agent", "need_coffee"])
-def test_imports_point_down_and_need_nothing_but_the_sdk(name):
-    tree = ast.parse(inspect.getsource(importlib.import_module(name)))
-    below = LIBRARY[: LIBRARY.index(name)] if name in LIBRARY else LIBRARY
-    allowed = sys.stdlib_module_names | set(below if name != "need_coffee" else [])
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            package = (module := getattr(node, "module", None) or node.names[0].name).split(".")[0]
-            assert {module, package} & allowed or (
-                package in ("mcp", "anyio", "uvicorn") and node.col_offset
-            )
+def test_it_opens_with_its_contents_and_holds_only_what_it_uses():
+    lines = command(COFFEE, "vendor").stdout.splitlines()
+    contents = re.findall(r"(?m)^#   line +(\d+)  (.*)", "\n".join(lines[:40]))
+    assert lines[0].startswith("# coffee-agent in one file")
+    assert contents[0][1] == "the agent: coffee-agent"
+    for number, title in contents:
+        assert lines[int(number) - 1].strip("#= ") == title
+    left_out = {f"dict_machine/{file.name}" for file in PACKAGE} - {title for _, title in contents}
+    assert left_out == {f"dict_machine/{name}.py" for name in ("__init__", "vendor")}
+    assert not [
+        line for line in lines if re.match(r"\s*from (dict_machine|ledger)\b.* import", line)
+    ]
 
 
-@pytest.mark.parametrize("name", ["type", "print", "summarize"])
-def test_an_action_that_would_change_the_library_is_refused_by_name(tmp_path, name):
-    assert f"both use: {name}." in vendor(tmp_path, GATE.replace("abandon", name), code=1).stderr
-    assert not (tmp_path / "one.py").exists()
+def imports_of(file):
+    """Each module that a file imports, the names that it takes, and whether it does so lazily."""
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield node.module, [alias.name for alias in node.names], node.col_offset > 0
+        elif isinstance(node, ast.Import):
+            yield node.names[0].name, [], node.col_offset > 0
+
+
+def test_imports_point_down_and_need_nothing_but_the_sdk():
+    files = {file.stem: file for file in ROOT.glob("*.py")}
+    files |= {f"dict_machine.{file.stem}".removesuffix(".__init__"): file for file in PACKAGE}
+    needs = {name: set() for name in files}
+    for name, file in files.items():
+        for module, _, lazy in imports_of(file):
+            if module in files:
+                needs[name].add(module)
+            elif (package := module.partition(".")[0]) not in sys.stdlib_module_names:
+                assert lazy and package in ("mcp", "anyio", "uvicorn")
+    graphlib.TopologicalSorter(needs).prepare()  # It raises if there is a cycle.
+    assert needs["ledger"] == needs["need_coffee"] == set()
+
+
+@pytest.mark.parametrize("agent", [COFFEE, *ROOT.glob("examples/*.py")], ids=lambda f: f.name)
+def test_an_agent_imports_only_public_names(agent):
+    for module, names, _ in imports_of(agent):
+        if module.startswith(("dict_machine", "ledger")):
+            assert set(names) <= set(importlib.import_module(module).__all__)
+
+
+@pytest.mark.parametrize("name", ["type", "summarize"])
+def test_an_action_may_have_a_name_that_the_library_uses(tmp_path, name):
+    vendor(tmp_path, GATE.replace("abandon", name))
+    assert f'"{name}ed"' in command(tmp_path / "one.py", "play", stdin=f"build 1\n{name}").stdout
+    assert "finished" in command(tmp_path / "one.py", "sessions", "ls").stdout
+
+
+def test_an_agent_may_take_every_name_at_once(tmp_path):
+    bound, read = global_names(command(TRIAGE, "vendor").stdout.partition("= the agent")[0])
+    names = [name for name in {*bound, *(read & vars(builtins).keys())} if name[:2] != "__"]
+    spoil = f"    {' = '.join(sorted(set(names) - {'run', 'MACHINE'}))} = None\n"
+    source = GATE.replace("    run(MACHINE)", f"{spoil}    run(MACHINE)")
+    vendor(tmp_path, source.replace("bool(", "("))
+    assert "verify: intact" in command(tmp_path / "one.py", "demo").stdout
+    call(sys.executable, "-m", "ruff", "check", "--select", "F821", "one.py", cwd=tmp_path)
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("import datetime", "both use: datetime."),
-        ("for START in [START]: pass", "both use: START."),
         ("import ledger", "write `from ledger import ...`"),
         ("import helpers", "imports your 'helpers'"),
     ],
 )
-def test_other_clashes_are_refused_too(tmp_path, line, message):
+def test_an_import_that_cannot_be_joined_is_refused(tmp_path, line, message):
     (tmp_path / "helpers.py").touch()
     assert message in vendor(tmp_path, GATE.replace("\nGRAPH:", f"\n{line}\nGRAPH:"), code=1).stderr
+    assert not (tmp_path / "one.py").exists()
 
 
 def test_an_agent_may_be_written_in_many_styles(tmp_path):
     source = (
         GATE.replace("abandon", "verify")
         .replace("from typing", "from __future__ import annotations\nimport json\nfrom typing")
+        .replace(
+            "\nGRAPH:", "\nimport datetime\nfrom os import *\nfor START in [START]: ...\nGRAPH:"
+        )
         .replace(", run\n", "\n")
         .replace("    run(MACHINE)", "    from machine_commands import run as go; go(MACHINE)  # é")
     )

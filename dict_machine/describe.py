@@ -1,0 +1,254 @@
+"""A machine in words and pictures: its drawings, and all the text that a model reads of it."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dict_machine.gate import Gate
+from dict_machine.inputs import Schema, bounds_text, input_schemas, required_inputs, shown_schemas
+from dict_machine.machine import Reply, Workflow
+from dict_machine.text import mermaid_text
+from ledger import START
+
+VERSION = "0.1.0"
+GATE_TOOLS = ("step", "get_session", "reset_session", "fork_at")
+
+Step = tuple[str, dict[str, Any]]  # an action and its inputs
+
+
+class Agent(NamedTuple):
+    """A machine, with what its author gave `run` beside it."""
+
+    machine: Workflow
+    file: Path
+    demo: Sequence[Step]
+    tools: dict[str, Callable[..., Reply]]
+    prompts: dict[str, Callable[[], str]]
+
+
+# ---- Drawing the graph ---------------------------------------------------------------------------
+
+MERMAID_WORDS = "as|class|classdef|click|default|direction|end|hide|href|note|scale|state|style"
+
+
+def declared(machine: Workflow, action: str) -> str:
+    """What the machine declares of an action, beyond its edges."""
+    rule, words = machine.approvals.get(action), []
+    if action in machine.effects:
+        words.append("irreversible effect" if action in machine.irreversible else "effect")
+    if action in machine.once:
+        words.append(f"once for each {machine.once[action]}")
+    if rule:
+        words.append("needs approval" + ("" if rule is True else f" if {rule.__name__}"))
+    return ", ".join(words)
+
+
+def declarations(machine: Workflow) -> dict[str, str]:
+    return {action: words for action in machine.actions if (words := declared(machine, action))}
+
+
+def graph_text(machine: Workflow) -> str:
+    notes = [f"{action}: {words}" for action, words in declarations(machine).items()]
+    return "\n".join([edges_text(machine), *notes])
+
+
+def edges_text(machine: Workflow) -> str:
+    lines = []
+    for source, targets in machine.edges.items():
+        ways = [f"{to} (if {guard.__name__})" if guard else to for to, guard in targets.items()]
+        lines.append(f"{source} -> {', '.join(ways)}" if ways else f"{source}: terminal")
+    return "\n".join(lines)
+
+
+def graph_mermaid(machine: Workflow) -> str:
+    lines, ids = ["stateDiagram-v2"], {START: "[*]"}
+    for number, name in enumerate(machine.actions):
+        if name.isascii() and not re.fullmatch(MERMAID_WORDS, name.lower()):
+            ids[name] = name
+        else:
+            ids[name] = f"action__{number}"
+            lines.append(f'    state "{mermaid_text(name)}" as {ids[name]}')
+    for source, targets in machine.edges.items():
+        for target, guard in targets.items():
+            label = f": if {mermaid_text(guard.__name__)}" if guard else ""
+            lines.append(f"    {ids[source]} --> {ids[target]}{label}")
+        if not targets:
+            lines.append(f"    {ids[source]} --> [*]")
+    for action, words in declarations(machine).items():
+        lines.append(f"    note right of {ids[action]}: {mermaid_text(words.replace(',', '.'))}")
+    return "\n".join(lines)
+
+
+def graph_dot(machine: Workflow) -> str:
+    lines = [f'digraph "{machine.name}" {{', f'    "{START}" [shape=point];']
+    for source, targets in machine.edges.items():
+        for target, guard in targets.items():
+            label = f' [label="if {guard.__name__}"]' if guard else ""
+            lines.append(f'    "{source}" -> "{target}"{label};')
+        if not targets:
+            lines.append(f'    "{source}" [peripheries=2];')
+    for action, words in declarations(machine).items():
+        lines.append(f'    "{action}" [xlabel={json.dumps(words, ensure_ascii=False)}];')
+    return "\n".join([*lines, "}"])
+
+
+def graph_json(machine: Workflow) -> str:
+    actions = [
+        {
+            "name": name,
+            "description": inspect.getdoc(machine.actions[name]) or "",
+            "required_inputs": required_inputs(schemas),
+            "optional_inputs": [key for key in schemas if "default" in schemas[key]],
+            "inputs": shown_schemas(schemas),
+            "irreversible": name in machine.irreversible,
+            "effect": name in machine.effects,
+            "once": machine.once.get(name),
+            "approval": machine.signature.definition["approvals"].get(name),
+            "terminal": not machine.edges[name],
+        }
+        for name, schemas in machine.schemas.items()
+    ]
+    transitions = [
+        {"from": source, "to": target, "condition": guard.__name__ if guard else None}
+        for source in machine.actions
+        for target, guard in machine.edges[source].items()
+    ]
+    first = list(machine.edges[START])
+    about = {"name": machine.name, "entrypoint": first[0], "first_actions": first}
+    return json.dumps(about | {"actions": actions, "transitions": transitions})
+
+
+DRAWINGS = {
+    "graph": (graph_json, "application/json", "The actions, their inputs and the edges."),
+    "graph/mermaid": (graph_mermaid, "text/plain", "The graph in Mermaid."),
+    "graph/dot": (graph_dot, "text/vnd.graphviz", "The graph in Graphviz's DOT."),
+}
+
+
+# ---- What the model reads ------------------------------------------------------------------------
+#
+# Clients drop or reject much of JSON Schema, so the schemas are plain and the limits are in words.
+
+
+def instructions(machine: Workflow, per_action: bool) -> str:
+    call = "Each action is a tool" if per_action else "Call step with one action and its inputs"
+    lines = [
+        machine.description,
+        "This server enforces a workflow, and records every attempt.",
+        f"1. {call}. The first action is {' or '.join(machine.edges[START])}, with no session.",
+        "2. Each reply gives a session and valid_next_actions. Pass that session to every later"
+        " call that takes one, and choose from those actions, until none is left.",
+        "3. After a reply with an error, read its message, and do as its next_hint says.",
+        "4. get_session finds or resumes a session, reset_session starts a new one, and fork_at"
+        " goes back to an earlier step.",
+    ]
+    return "\n".join(lines).strip()
+
+
+def type_text(schema: Schema) -> str:
+    if "enum" in schema:
+        return "|".join(map(str, schema["enum"]))
+    kind = f"list of {type_text(schema['items'])}" if "items" in schema else schema["type"]
+    return ", ".join(filter(None, [kind, bounds_text(schema)]))
+
+
+def input_text(schema: Schema) -> str:
+    default = f", default {json.dumps(schema['default'])}" if "default" in schema else ""
+    about = f" - {schema['description']}" if "description" in schema else ""
+    return type_text(schema) + default + about
+
+
+def signature_text(machine: Workflow, action: str) -> str:
+    inputs = (f"{name}: {input_text(schema)}" for name, schema in machine.schemas[action].items())
+    return f"{action}({'; '.join(inputs)})"
+
+
+def action_text(machine: Workflow, action: str) -> str:
+    about = (inspect.getdoc(machine.actions[action]) or "").split()
+    if action in machine.irreversible - machine.effects:
+        about.append("Irreversible.")
+    if words := declared(machine, action):
+        about.append(f"({words})")
+    return " ".join(about)
+
+
+def tool_schema(schema: Schema) -> Schema:
+    """An input's schema, less what clients reject: a null default, or choices that are not text."""
+    kept = {name: value for name, value in schema.items() if name not in ("suggest", "default")}
+    if schema["type"] != "string":
+        kept.pop("enum", None)
+    if "items" in schema:
+        kept["items"] = tool_schema(schema["items"])
+    return kept | {"description": input_text(schema)}
+
+
+def tool_entry(
+    name: str, about: str | None, properties: Schema, required: Sequence[str] = (), **hints: bool
+) -> dict[str, Any]:
+    usual = {"readOnlyHint": False, "destructiveHint": False, "openWorldHint": False}
+    return {
+        "name": name,
+        "description": about or "",
+        "inputSchema": {"type": "object", "properties": properties, "required": list(required)},
+        "annotations": usual | hints,
+    }
+
+
+def function_tool(
+    name: str, about: str | None, schemas: dict[str, Schema], more: Schema, **hints: bool
+) -> dict[str, Any]:
+    properties = {key: tool_schema(schema) for key, schema in schemas.items()}
+    return tool_entry(name, about, properties | more, required_inputs(schemas), **hints)
+
+
+def step_tool(machine: Workflow, session: Schema) -> dict[str, Any]:
+    about = [
+        "Take one step of the workflow. A step that is not allowed now is refused, and the reply"
+        " says what is. The actions:",
+        *(f"- {signature_text(machine, a)} {action_text(machine, a)}" for a in machine.actions),
+        "Their order:",
+        edges_text(machine),
+    ]
+    inputs = {"description": "The action's inputs, by name.", "additionalProperties": True}
+    properties = {
+        "action": {"type": "string", "enum": list(machine.actions)},
+        "inputs": {"type": "object", **inputs},
+        **session,
+    }
+    hints = {
+        "openWorldHint": bool(machine.effects),
+        "destructiveHint": bool(machine.effects & machine.irreversible),
+    }
+    return tool_entry("step", "\n".join(about), properties, ["action"], **hints)
+
+
+def action_tool(machine: Workflow, action: str, session: Schema) -> dict[str, Any]:
+    before = [source for source, targets in machine.edges.items() if action in targets]
+    when = " or ".join("first" if source == START else f"after {source}" for source in before)
+    about = f"{action_text(machine, action)} It comes {when}.".strip()
+    hints = {
+        "openWorldHint": action in machine.effects,
+        "destructiveHint": action in machine.irreversible,
+    }
+    return function_tool(action, about, machine.schemas[action], session, **hints)
+
+
+def tool_list(agent: Agent, per_action: bool, keeps_session: bool) -> list[dict[str, Any]]:
+    machine = agent.machine
+    session = {"session": {"type": "string", "description": "The session of an earlier reply."}}
+    seq = {"sequence_id": {"type": "integer", "description": "The seq of an accepted step."}}
+    offered = {} if keeps_session else session  # Offered one, a weak model makes it up.
+    actions = [action_tool(machine, action, offered) for action in machine.actions]
+    return [
+        *(actions if per_action else [step_tool(machine, session)]),
+        tool_entry("get_session", Gate.get_session.__doc__, session, readOnlyHint=True),
+        tool_entry("reset_session", Gate.reset_session.__doc__, offered),
+        tool_entry("fork_at", Gate.fork_at.__doc__, seq | session, ["sequence_id"]),
+        *(
+            function_tool(name, inspect.getdoc(tool), input_schemas(tool), {})
+            for name, tool in agent.tools.items()
+        ),
+    ]

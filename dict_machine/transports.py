@@ -1,0 +1,217 @@
+"""How requests arrive, on stdio or over HTTP, and the threads on which the gate answers them.
+
+No action runs on the event loop: it would stall every other request, and could not start a loop
+of its own.
+"""
+
+import hmac
+import json
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import redirect_stdout, suppress
+from queue import SimpleQueue
+from typing import IO, Any
+
+from ledger import warn
+
+MAX_WORKERS = 500
+MAX_LINE_BYTES = 16_000_000
+INVALID_REQUEST = -32600
+LOOPBACK_NAMES = ["127.0.0.1", "localhost", "[::1]"]
+
+
+class Workers:
+    """Over HTTP, each call has a thread. On stdio they take turns on the main one, but effects."""
+
+    def __init__(self, in_order: bool) -> None:
+        self.in_order = in_order
+        self.pool = ThreadPoolExecutor(MAX_WORKERS)
+        self.main: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self.unanswered: set[Future[Any]] = set()
+        for name in {"SIGINT", "SIGTERM", "SIGHUP"} & vars(signal).keys():
+            if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # As nohup sets it.
+                signal.signal(getattr(signal, name), self.on_signal)
+
+    def submit(self, work: Callable[[], Any], is_slow: bool = False) -> Future[Any]:
+        if not self.in_order:
+            return self.pool.submit(work)
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+        self.unanswered.add(future)
+        future.add_done_callback(self.unanswered.discard)
+
+        def job() -> None:
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+        def hand_over() -> None:
+            with suppress(RuntimeError):  # The server is stopping, and begins nothing new.
+                self.pool.submit(job)
+
+        self.main.put(hand_over if is_slow else job)
+        return future
+
+    def on_signal(self, number: int, frame: object) -> None:
+        """Stop, once each effect that is running has been recorded. A second signal won't wait."""
+        signal.signal(number, signal.SIG_DFL)
+
+        def stop() -> None:
+            self.close()
+            os.kill(os.getpid(), number)
+
+        threading.Thread(target=stop).start()
+
+    def close(self) -> None:
+        self.pool.shutdown()
+
+
+# ---- stdio ---------------------------------------------------------------------------------------
+
+
+def too_long_reply(start: bytes, end: bytes) -> str:
+    """An error for a line that is not read. Clients put the id before the params, or last."""
+    id_field = rb'"id"\s*:\s*(-?[0-9]+|"[\w .:-]*")'
+    found = re.search(id_field, start.partition(b'"params"')[0])
+    found = found or re.search(id_field + rb"\s*}\s*$", end)
+    message = f"A request may take at most {MAX_LINE_BYTES:,} bytes. This one was not read."
+    error = json.dumps({"code": INVALID_REQUEST, "message": message})
+    return f'{{"jsonrpc":"2.0","id":{found[1].decode() if found else "null"},"error":{error}}}\n'
+
+
+class Pipes:
+    """The client's two pipes, as the SDK wants them, with a limit on the length of a line."""
+
+    def __init__(self, workers: Workers) -> None:
+        self.workers, self.sending = workers, threading.Lock()
+        self.input: IO[bytes] = os.fdopen(os.dup(0), "rb")
+        self.output = os.dup(1)
+        # What an action or its child process reads or prints must miss the wire.
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+
+    def lines(self) -> Iterator[str]:
+        while line := self.input.readline(MAX_LINE_BYTES + 1):
+            if len(line) <= MAX_LINE_BYTES or line.endswith(b"\n"):
+                yield line.decode(errors="replace")
+                continue
+            start, end = line[:500], line[-500:]
+            while not end.endswith(b"\n") and (line := self.input.readline(1_000_000)):
+                end = (end + line)[-500:]
+            self.send(too_long_reply(start, end))
+
+    def send(self, text: str) -> None:
+        data = memoryview(text.encode())
+        with self.sending, suppress(OSError):  # The client has gone; its effects still end.
+            while data:
+                data = data[os.write(self.output, data) :]
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        import asyncio
+
+        arrived: asyncio.Queue[str] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def read() -> None:
+            with suppress(OSError):
+                for line in self.lines():
+                    loop.call_soon_threadsafe(arrived.put_nowait, line)
+            loop.call_soon_threadsafe(arrived.put_nowait, "")
+
+        threading.Thread(target=read, daemon=True).start()
+        while line := await arrived.get():
+            yield line
+        # At the end of input the SDK drops what is unanswered, so let that get its answer first.
+        await asyncio.sleep(0.02)
+        while self.workers.unanswered:
+            await asyncio.sleep(0.02)
+        await asyncio.sleep(0.02)
+
+    async def write(self, text: str) -> None:
+        self.send(text)
+
+    async def flush(self) -> None:
+        pass
+
+
+def serve_stdio(server: Any, workers: Workers) -> None:
+    import anyio
+    from mcp.server.stdio import stdio_server
+
+    pipes: Any = Pipes(workers)
+
+    async def serve() -> None:
+        async with stdio_server(pipes, pipes) as (reader, writer):
+            await server.run(reader, writer, server.create_initialization_options())
+
+    def event_loop() -> None:
+        try:
+            anyio.run(serve)
+        finally:
+            workers.main.put(None)
+
+    # An agent's code keeps the main thread, to which its own connections may be tied.
+    with redirect_stdout(sys.stderr):
+        threading.Thread(target=event_loop, daemon=True).start()
+        while job := workers.main.get():
+            job()
+
+
+# ---- HTTP ----------------------------------------------------------------------------------------
+
+
+def with_token(app: Any, token: str) -> Any:
+    """An ASGI app that lets through only the requests that bear the token."""
+
+    async def guarded(scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] == "lifespan":
+            await app(scope, receive, send)
+            return
+        scheme, _, offered = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        if scheme.lower() == b"bearer" and hmac.compare_digest(offered.strip(), token.encode()):
+            await app(scope, receive, send)
+            return
+        headers = [(b"www-authenticate", b"Bearer"), (b"content-type", b"text/plain")]
+        await send({"type": "http.response.start", "status": 401, "headers": headers})
+        await send({"type": "http.response.body", "body": b"Send Authorization: Bearer TOKEN.\n"})
+
+    return guarded
+
+
+def serve_http(
+    server: Any, host: str, port: int, token: str, more_names: Sequence[str], streams: bool
+) -> None:
+    import socket
+
+    import uvicorn
+    from mcp.server.transport_security import TransportSecuritySettings
+
+    # A web page can reach a local port. Only the Host and Origin headers give it away.
+    name = f"[{host}]" if ":" in host else host
+    everywhere = host in ("0.0.0.0", "::")
+    names = [*LOOPBACK_NAMES, socket.gethostname() if everywhere else name, *more_names]
+    hosts = [known + any_port for known in names for any_port in ("", ":*")]
+    origins = [f"{scheme}://{known}" for known in hosts for scheme in ("http", "https")]
+    security = TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
+    # A plain JSON answer is quicker, but only a stream can carry progress.
+    app = server.streamable_http_app(json_response=not streams, transport_security=security)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, port), family=family, backlog=1024) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        warn(f"Serving {server.name} at http://{name}:{listener.getsockname()[1]}/mcp")
+        if everywhere:
+            warn(f"It answers to the names {', '.join(names)}. Add others with --allow-host.")
+        config = uvicorn.Config(
+            with_token(app, token) if token else app,
+            log_level="warning",
+            ws="none",
+            timeout_graceful_shutdown=2,
+        )
+        uvicorn.Server(config).run([listener])
