@@ -120,21 +120,22 @@ class Caller(Tools):
 
 
 @contextmanager
-def connect(target, era=NEW, caller=Caller):
+def connect(target, era=NEW, caller=Caller, **options):
     mode = "legacy" if era == OLD else "auto"
     with (
         start_blocking_portal() as portal,
-        portal.wrap_async_context_manager(Client(target, mode=mode)) as client,
+        portal.wrap_async_context_manager(Client(target, mode=mode, **options)) as client,
     ):
         assert client.protocol_version == era
         yield caller(portal, client)
 
 
-def serve(file, home, era=NEW, *flags, **variables):
-    """A stdio server, with the SDK's client on it."""
+def serve(file, home, era=NEW, *flags, client=None, **variables):
+    """A stdio server, with the SDK's client on it. `client` holds that client's options."""
     arguments = [str(file), "serve", "--home", str(home), *flags]
     env = environment(file, **variables)
-    return connect(StdioServerParameters(command=sys.executable, args=arguments, env=env), era)
+    server = StdioServerParameters(command=sys.executable, args=arguments, env=env)
+    return connect(server, era, **client or {})
 
 
 @contextmanager

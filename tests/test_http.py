@@ -87,10 +87,16 @@ def test_a_token_does_not_replace_the_host_and_origin_checks(home):
 
 
 @pytest.mark.parametrize(
-    "flags", [("--host", "0.0.0.0"), ("--host", ""), ("--allow-host", "a.example")]
+    "flags",
+    [
+        ("--host", "0.0.0.0"),
+        ("--host", ""),
+        ("--host", "127.999.1.1"),
+        ("--allow-host", "a.example"),
+    ],
 )
 def test_nothing_beyond_loopback_is_served_without_a_token(flags):
-    done = command(COFFEE, "serve", "--transport", "http", "--port", 0, *flags, code=1)
+    done = command(COFFEE, "serve", "--transport", "streamable-http", "--port", 0, *flags, code=1)
     assert "set COFFEE_AGENT_TOKEN" in done.stderr
 
 

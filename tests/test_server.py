@@ -1,6 +1,7 @@
 """Real stdio servers, from source and vendored, under the SDK's client in both eras."""
 
 import json
+from pathlib import Path
 
 import pytest
 from mcp import MCPError
@@ -87,7 +88,7 @@ def test_the_server_describes_itself(copy_of, home, era):
             "reset_session",
             "fork_at",
         ]
-        assert len(text) <= 4000 and "1 to 100" in text
+        assert "idempotency_key" not in text and len(text) <= 4000 and "1 to 100" in text
         assert not any(word in text for word in ("anyOf", "oneOf", "$ref", '"type":['))
         assert [tool["annotations"]["readOnlyHint"] for tool in tools] == [
             False,
@@ -157,7 +158,19 @@ def shout(state):
 def crash(state):
     return {"x": 1 / 0}
 
-run(Machine("noisy", {START: ["shout"], "shout": ["crash"], "crash": []}, [shout, crash]))
+def leave(gate=None):
+    raise SystemExit
+
+# The SDK calls this attribute provisional, so a server has to start without it.
+import mcp.server
+start = mcp.server.Server.__init__
+def start_with_other_middleware(self, *arguments, **options):
+    start(self, *arguments, **options)
+    self.middleware = ()
+mcp.server.Server.__init__ = start_with_other_middleware
+
+GRAPH = {START: ["shout"], "shout": ["crash"], "crash": []}
+run(Machine("noisy", GRAPH, [shout, crash]), tools=[leave], prompts=[leave])
 """
 
 
@@ -165,8 +178,34 @@ def test_an_action_that_prints_or_crashes_leaves_the_protocol_whole(tmp_path, ho
     (tmp_path / "noisy.py").write_text(NOISY)
     with wire(tmp_path / "noisy.py", home, PYTHONUNBUFFERED="") as client:
         assert client.step("shout")["state"] == {"stage": "heard"}
+        assert client.call("leave")["error_type"] == "SystemExit"
+        assert "SystemExit" in client.request("prompts/get", {"name": "leave"})["error"]["message"]
         result = client.result("step", {"action": "crash"})
         assert result["isError"]
         assert result["structuredContent"]["error_type"] == "ZeroDivisionError"
         assert client.child.communicate()[0] == ""
         assert client.child.returncode == 0
+
+
+def test_a_line_past_the_limit_is_refused_in_little_memory(home, full):
+    padding = "x" * (300_000_000 if full else 17_000_000)
+    with wire(COFFEE, home) as client:
+        for before, after in ('"id":7,', ""), ("", ',"id":7'):
+            client.child.stdin.write('{"jsonrpc":"2.0",' + before + '"params":{"id":1,"a":"')
+            client.child.stdin.write(padding)
+            answer = client.send('"},"method":"tools/call"' + after + "}")
+            assert answer["id"] == 7 and "at most 16,000,000 bytes" in answer["error"]["message"]
+        assert "error" not in client.step(*ORDER[0])
+        if (status := Path(f"/proc/{client.child.pid}/status")).exists():
+            assert int(status.read_text().split("VmHWM:")[1].split()[0]) < 200_000  # kB
+
+
+def test_calls_sent_at_once_are_taken_in_order_and_answered_after_the_input_ends(home):
+    with wire(COFFEE, home) as client:
+        calls = [
+            {"jsonrpc": "2.0", "id": number, "method": "tools/call"}
+            | {"params": {"name": "step", "arguments": {"action": action, "inputs": inputs}}}
+            for number, (action, inputs) in enumerate(ORDER)
+        ]
+        answers, _ = client.child.communicate("".join(json.dumps(call) + "\n" for call in calls))
+    assert len(answers.splitlines()) == 4 and '"stage":"fulfilled"' in answers
