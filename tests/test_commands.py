@@ -41,7 +41,7 @@ def order(coffee):
     return walk(coffee, ORDER)
 
 
-@pytest.mark.parametrize("agent", [COFFEE, TRIAGE, ROOT / "examples/deploy_gate.py"])
+@pytest.mark.parametrize("agent", [COFFEE, TRIAGE, ROOT / "tests/deploy_gate.py"])
 def test_the_demo_is_refused_then_finishes_and_keeps_nothing(agent, private_home):
     shown = command(agent, "demo").stdout
     assert "REFUSED" in shown and ": finished" in shown and "verify: intact" in shown
@@ -49,14 +49,14 @@ def test_the_demo_is_refused_then_finishes_and_keeps_nothing(agent, private_home
 
 
 def test_a_demo_that_cannot_guess_its_inputs_asks_for_steps(tmp_path):
-    source = (ROOT / "examples/deploy_gate.py").read_text()
+    source = (ROOT / "tests/deploy_gate.py").read_text()
     (tmp_path / "gate.py").write_text(source.replace('" " in version', "version"))
     done = command(tmp_path / "gate.py", "demo")
     assert done.stdout.count("> build") == 1 and "demo=[(" in done.stderr
 
 
 def test_a_demo_that_guesses_does_nothing_irreversible():
-    shown = command(ROOT / "examples/deploy_gate.py", "demo").stdout
+    shown = command(ROOT / "tests/deploy_gate.py", "demo").stdout
     assert "next: deploy" in shown and "> deploy" not in shown
 
 
@@ -223,9 +223,7 @@ def test_doctor_shakes_hands_and_records_nothing(run, home, coffee):
 
 def graph_check(tmp_path, old, new, code):
     """What doctor says of the graph. Without the SDK its last check fails, but at once."""
-    (tmp_path / "gate.py").write_text(
-        (ROOT / "examples/deploy_gate.py").read_text().replace(old, new)
-    )
+    (tmp_path / "gate.py").write_text((ROOT / "tests/deploy_gate.py").read_text().replace(old, new))
     shown = command("-S", tmp_path / "gate.py", "doctor", code=1).stdout
     assert ("FAILED  graph" in shown) == bool(code)
     return shown
@@ -245,9 +243,7 @@ def test_doctor_finds_a_typo_in_a_guard(tmp_path, typo, message, code):
 
 
 def test_doctor_passes_a_key_that_it_cannot_find_in_the_source(tmp_path):
-    source = (
-        (ROOT / "examples/deploy_gate.py").read_text().replace('"failures":', '"fail" + "ures":')
-    )
+    source = (ROOT / "tests/deploy_gate.py").read_text().replace('"failures":', '"fail" + "ures":')
     (tmp_path / "gate.py").write_text(source)
     assert "warning graph" in command(tmp_path / "gate.py", "doctor").stdout
 
@@ -293,7 +289,7 @@ def test_an_auditor_needs_only_an_export(run, order, tmp_path, private_home):
 
 
 def test_render_shows_guards():
-    gate = ROOT / "examples/deploy_gate.py"
+    gate = ROOT / "tests/deploy_gate.py"
     assert "run_tests -> deploy (if tests_passed), build" in command(gate, "render").stdout
     assert "run_tests --> deploy: if tests_passed" in command(gate, "render", "--mermaid").stdout
     assert '"deploy" [label="if tests_passed"]' in command(gate, "render", "--dot").stdout
@@ -332,14 +328,14 @@ def test_play_gives_a_person_the_same_refusals(run, home):
 
 @pytest.mark.parametrize("typed", ["1,2", '"1, 2"', "[1, 2]", 'failures=["1","2"]'])
 def test_play_takes_a_list_as_people_type_one(tmp_path, typed):
-    source = (ROOT / "examples/deploy_gate.py").read_text()
+    source = (ROOT / "tests/deploy_gate.py").read_text()
     (tmp_path / "gate.py").write_text(source.replace("Annotated[int,", "Annotated[list[int],"))
     shown = command(tmp_path / "gate.py", "play", stdin=f"build it's\nrun_tests {typed}").stdout
     assert '{"failures": [1, 2], "stage": "tested", "version": "it\'s"}' in shown
 
 
 def test_sessions_outlive_an_edit_of_the_graph(tmp_path, home):
-    source = (ROOT / "examples/deploy_gate.py").read_text()
+    source = (ROOT / "tests/deploy_gate.py").read_text()
     gate = tmp_path / "gate.py"
     gate.write_text(source)
     command(gate, "play", "--home", home, stdin="build 1.0")

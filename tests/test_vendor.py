@@ -15,7 +15,7 @@ from support import COFFEE, ROOT, TRIAGE, call, command
 
 from dict_machine.vendor import global_names
 
-GATE = (ROOT / "examples/deploy_gate.py").read_text()
+GATE = (ROOT / "tests/deploy_gate.py").read_text()
 PACKAGE = sorted(ROOT.glob("dict_machine/*.py"))
 
 
