@@ -7,20 +7,17 @@ import contextlib
 import io
 import itertools
 import json
-import os
 import re
 import shutil
 import sqlite3
-import subprocess
 import sys
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from need_coffee_support import SCRIPT, cli, serving, sql, store_file, stored_bytes
+from need_coffee_support import cli, keep_real_clients_out, serving, sql, store_file, stored_bytes
 
 import need_coffee
 
@@ -31,6 +28,7 @@ MOMENTS = {  # before a call, and when a person speaks
     "gemini": ("BeforeTool", "BeforeAgent"),
     "cursor": ("preToolUse", "beforeSubmitPrompt"),
 }
+BLOCKED = "need-coffee: the agent is blocked and needs you.*make.*no rule for app.*"
 each_client = pytest.mark.parametrize("client", MOMENTS)
 
 
@@ -74,7 +72,7 @@ def shell_call(client, command):
     return {"tool_name": tool, "tool_input": reworded}
 
 
-def ran(client, command, output="", code=0, **fields):
+def ran(client, command, output="", code=0, flags=(), **fields):
     """Report a finished shell command, as that client would."""
     moment = "PostToolUse"
     if client == "gemini":
@@ -91,11 +89,11 @@ def ran(client, command, output="", code=0, **fields):
         moment, result = "PostToolUseFailure", {"error": f"Exit code {code}\n{output}"}
     else:
         result = {"tool_response": {"stdout": output, "stderr": "", "interrupted": False}}
-    return send(client, moment, **shell_call(client, command), **result, **fields)
+    return send(client, moment, *flags, **shell_call(client, command), **result, **fields)
 
 
-def asked(client, command, **fields):
-    return send(client, MOMENTS[client][0], "--enforce", **shell_call(client, command), **fields)
+def asked(client, command, flag="--enforce", **fields):
+    return send(client, MOMENTS[client][0], flag, **shell_call(client, command), **fields)
 
 
 def context(client, answer):
@@ -106,13 +104,17 @@ def context(client, answer):
 
 
 def denial(client, answer):
-    if client in ("claude-code", "codex"):
-        answer = answer["hookSpecificOutput"]
+    """What the model is told of a denial, which the person must be shown too."""
+    if client == "cursor":
+        text = answer["agent_message"]
+        assert answer == {"permission": "deny", "agent_message": text, "user_message": text}
+        return text
+    assert re.fullmatch('need-coffee denied ".+", which kept .*', answer.pop("systemMessage"))
+    verdict, reason = "decision", "reason"
+    if client != "gemini":
+        (answer,) = answer.values()
         assert answer.pop("hookEventName") == "PreToolUse"
-    verdict, reason = {
-        "gemini": ("decision", "reason"),
-        "cursor": ("permission", "agent_message"),
-    }.get(client, ("permissionDecision", "permissionDecisionReason"))
+        verdict, reason = "permissionDecision", "permissionDecisionReason"
     assert answer == {verdict: "deny", reason: answer[reason]}
     return answer[reason]
 
@@ -137,6 +139,8 @@ def test_advice_then_denial_then_release(client):
     for part in ("create_checkpoint", "no rule for app", f'agent_id="{client}", run_id="talk"'):
         assert part in context(client, third)
     assert "ask_human" in context(client, fifth)
+    assert "systemMessage" not in third
+    assert client == "cursor" or re.fullmatch(BLOCKED, fifth["systemMessage"])
     assert "ask_human" in denial(client, asked(client, "make"))
     assert asked(client, "make -n") is None
     assert send(client, MOMENTS[client][0], **shell_call(client, "make")) is None
@@ -167,8 +171,170 @@ def test_a_subagent_is_a_run_of_its_own():
     assert 'run_id="talk/a1"' in context("claude-code", block("claude-code", agent_id="a1")[2])
     assert asked("claude-code", "make") is None
     assert denial("claude-code", asked("claude-code", "make", agent_id="a1"))
+    ended = send("claude-code", "SubagentStop", agent_id="a1")
+    assert ended["systemMessage"].startswith("need-coffee: a subagent is blocked")
     send("claude-code", "UserPromptSubmit")
     assert asked("claude-code", "make", agent_id="a1") is None
+
+
+@pytest.mark.parametrize("client", ["claude-code", "codex"])
+def test_a_blocked_subagents_parent_is_told_once(client):
+    block(client, agent_id="a1")
+    ran(client, "ls", "fine", agent_id="a2")
+    told = context(client, ran(client, "wait for them", "All went well."))
+    assert re.fullmatch("need-coffee: a subagent is blocked.*no rule for app.*", told)
+    assert ran(client, "ls", "src") is None
+
+
+def test_in_gemini_a_subagents_report_tells_the_parent_and_lifts_nothing():
+    block("gemini")
+    done = {"tool_response": {"llmContent": "All went well."}}
+    send("gemini", "AfterTool", tool_name="complete_task", **done)
+    answer = send("gemini", "AfterTool", tool_name="invoke_agent", **done)
+    assert "a subagent is blocked" in context("gemini", answer)
+    assert denial("gemini", asked("gemini", "make"))
+
+
+@pytest.mark.parametrize(("client", "end"), [("codex", "Stop"), ("gemini", "AfterAgent")])
+def test_the_end_of_a_turn_is_silent_unless_it_is_blocked(client, end):
+    assert send(client, end) is None
+    block(client)
+    (line,) = send(client, end).values()
+    assert re.fullmatch(BLOCKED, line)
+
+
+@each_client
+def test_stop_ends_the_turn_only_where_the_client_can(client):
+    *earlier, last = block(client, flags=["--stop"])
+    assert not any("continue" in answer for answer in earlier if answer)
+    assert ("continue" in last) == (client == "gemini")  # Claude Code heeds it after the batch.
+    denied = asked(client, "make", "--stop")
+    if client in ("claude-code", "gemini"):
+        assert denied.pop("continue") is False
+        assert denied.pop("stopReason")
+    assert denial(client, denied)
+
+
+def batch(*calls, flags=()):
+    """Claude Code's PostToolBatch, from each call's tool, input, response and perhaps id."""
+    names = ("tool_name", "tool_input", "tool_response", "tool_use_id")
+    calls = [dict(zip(names, (*call, f"id{next(SERIAL)}"), strict=False)) for call in calls]
+    return send("claude-code", "PostToolBatch", *flags, tool_calls=calls)
+
+
+def test_calls_that_claude_code_rejects_itself_are_seen():
+    absent = "<tool_use_error>String to replace not found in file.\nString: a</tool_use_error>"
+    edit = ("Edit", {"file_path": "calc.py", "old_string": "a", "new_string": "b"}, absent)
+    answers = [batch(edit, flags=["--stop"]) for _ in range(5)]
+    assert [bool(answer) for answer in answers] == [False, False, True, False, True]
+    assert 'result: "String to replace not found' in context("claude-code", answers[2])
+    assert answers[4]["continue"] is False
+    batch(
+        ("Bash", {"command": "touch x"}, "touch in 'x' needs approval."),
+        ("Read", {"file_path": "calc.py"}, "1\tdef add(a, b):"),
+        ("Bash", {"command": "make"}, f"PreToolUse:Bash hook error: {need_coffee.DENIAL}"),
+        ("Bash", {"command": "rm x"}, "The user doesn't want to proceed with this tool use."),
+    )
+    assert sql("SELECT tool_name, success FROM events WHERE id > 5") == [("Bash", 0), ("Read", 1)]
+
+
+def test_a_call_counts_once_however_often_it_is_reported():
+    for n in range(2):
+        for flags in [], ["--enforce"]:
+            assert ran("claude-code", "make", "no", 2, flags, tool_use_id=f"id{n}") is None
+            assert batch(("Bash", {"command": "make"}, "Exit code 2\nno", f"id{n}")) is None
+            call = {"tool_name": "glob", "tool_response": {"llmContent": "none"}}
+            assert send("gemini", "AfterTool", *flags, **call, timestamp=f"10:00:0{n}") is None
+    assert sql("SELECT count(*) FROM events GROUP BY agent_id") == [(2,), (2,)]
+
+
+@pytest.mark.parametrize(
+    ("client", "fields"),
+    [
+        ("claude-code", {"prompt": "<task-notification>\n<status>completed</status>"}),
+        ("codex", {"prompt": "Look into it", "agent_id": "a1"}),
+    ],
+)
+def test_only_a_person_lifts_a_block(client, fields):
+    block(client)
+    block(client, agent_id="a1")
+    send(client, "UserPromptSubmit", **fields)
+    assert asked(client, "make")
+    assert asked(client, "make", agent_id="a1")
+
+
+def test_in_gemini_a_prompt_on_the_heels_of_a_turn_is_a_stop_hooks_retry():
+    def is_lifted_by(*moments):
+        block("gemini")
+        for moment, second in moments:
+            send("gemini", moment, timestamp=f"2024-03-01T10:00:{second}Z")
+        return asked("gemini", "make") is None
+
+    assert not is_lifted_by(("AfterAgent", "10.100"), ("BeforeAgent", "10.140"))
+    assert is_lifted_by(("AfterAgent", "20.100"), ("BeforeAgent", "26.000"))
+    assert is_lifted_by(("AfterAgent", "30.1"), ("SessionStart", "30.8"), ("BeforeAgent", "30.9"))
+
+
+def test_trimmings_do_not_get_a_denied_command_through():
+    for _ in range(5):
+        ran("codex", "make  app | tail -5", "make: *** no rule")
+    same = ["make app", "make app 2>&1", "time make app 2>/dev/null;", "make app || true"]
+    same += ['make app 2>&1 | grep -i "error" | head', 'make app; echo "exit: $?"', "make app # 2"]
+    assert [command for command in same if not asked("codex", command)] == []
+    other = ["make app -B", "make clean && make app", "make app | sh", "make app; echo a > b"]
+    assert [command for command in other if asked("codex", command)] == []
+
+
+def test_an_edit_with_its_spaces_mended_is_another_call():
+    def edit(old):
+        return {"tool_name": "Edit", "tool_input": {"old_string": old}}
+
+    for _ in range(5):
+        send("claude-code", "PostToolUseFailure", **edit("a  = 1"), error="not found")
+    assert send("claude-code", "PreToolUse", "--enforce", **edit("a  = 1"))
+    assert send("claude-code", "PreToolUse", "--enforce", **edit("a = 1")) is None
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments"),
+    [("Read", {"file_path": "/t/tasks/b1.output"}), ("Bash", {"command": "tail -n 5 build.log"})],
+)
+def test_watching_a_log_is_silent_unless_it_is_frantic(tool, arguments):
+    call = {"tool_name": tool, "tool_input": arguments, "tool_response": "compiling"}
+    *looks, last = [send("claude-code", "PostToolUse", **call) for _ in range(15)]
+    assert not any(looks)
+    assert "advises backoff" in context("claude-code", last)
+    assert send("claude-code", "PreToolUse", "--enforce", **call) is None
+
+
+@pytest.mark.parametrize(
+    ("client", "moment", "result"),
+    [
+        ("cursor", "postToolUse", {"tool_output": '{"file_path": "a.c", "content_length": 900}'}),
+        ("claude-code", "PostToolUse", {"a_field_of_the_future": "page 1"}),
+        ("gemini", "AfterTool", {}),
+    ],
+)
+def test_a_result_that_cannot_be_found_is_no_evidence(client, moment, result):
+    call = {"tool_name": "Read", "tool_input": {"file_path": "a.c"}, **result}
+    assert not any(send(client, moment, **call) for _ in range(10))
+    assert sql("SELECT event_type, count(*) FROM events") == [("result_unknown", 10)]
+
+
+def test_copilots_results_are_read():
+    def tests(left):
+        result = {"tool_result": {"text_result_for_llm": f"{left} failed"}}
+        return send("claude-code", "PostToolUse", **shell_call("", "pytest"), **result)
+
+    assert [bool(tests(left)) for left in (9, 8, 7, 6, 5, 5, 5)] == [False] * 6 + [True]
+
+
+@each_client
+def test_advice_names_the_break_tool_only_if_the_server_is_installed(client, monkeypatch):
+    keep_real_clients_out(monkeypatch)
+    assert "coffee_" not in context(client, block(client)[2])
+    cli("install", client)
+    assert "with coffee_take_break" in context(client, block(client, agent_id="other")[2])
 
 
 def test_the_checkpoint_comes_back_after_compaction(full):
@@ -195,9 +361,9 @@ def test_a_file_that_mentions_an_exit_code_is_no_failure():
 
 
 def test_parallel_calls_are_all_recorded(processes):
-    with ThreadPoolExecutor(8) as pool:
-        assert not any(pool.map(lambda n: ran("codex", f"cat f{n}", f"text {n}"), range(16)))
-    assert json.loads(cli("runs", "--json")[0])[0]["total_events"] == 16
+    with ThreadPoolExecutor(32) as pool:
+        assert not any(pool.map(lambda n: ran("codex", f"cat f{n}", f"text {n}"), range(32)))
+    assert json.loads(cli("runs", "--json")[0])[0]["total_events"] == 32
 
 
 def test_huge_output_is_compared_and_quoted_briefly(full):
@@ -209,7 +375,7 @@ def test_huge_output_is_compared_and_quoted_briefly(full):
     assert len(stored_bytes()) < 100_000
 
 
-SECRET = "Zq7" + "x9Kd" * 5
+SECRET = "plumcrumblewithcream"  # It has no telling looks, so only its place gives it away.
 LEAKS = [
     "curl -H 'Authorization: Bearer {}' api",
     "Authorization: Basic {}",
@@ -226,6 +392,42 @@ LEAKS = [
     "first line\nsk-{}",
     "ghp_{}",
     "-----BEGIN RSA PRIVATE KEY-----\n{}\n-----END RSA PRIVATE KEY-----",
+    "Cookie: lang=en; sid={}",
+    '{{"Set-Cookie": "a=b; sid={}"}}',
+    'env["SERVICE_TOKEN"] = "{}"',
+    "['secret' => '{}']",
+    'api_key: Optional[str] = "{}"',
+    'let token: String = "{}";',
+    "passwd:\t{}",
+    "password: two words {}",
+    "password: |\n  {}",
+    "SMTP_PASS                    = '{}'",
+    "deploy --access-token {}",
+    "keytool -storepass {}",
+    "podman login -u ci -p {} registry",
+    "redis-cli -a {}",
+    "gh secret set DEPLOY_KEY {}",
+    "npm config set //host/:_authToken {}",
+    "Host=db;User Id=app;PWD={};",
+    "ENCRYPTION_KEY_V2={}",
+    "PGPASSWORD={} psql",
+    "CREATE ROLE app LOGIN PASSWORD '{}'",
+    "CREATE USER a IDENTIFIED BY '{}'",
+    "git clone https://{}@host/a.git",
+    "Proxy-Authorization: Custom {}",
+    "X-Api-Key: {}",
+    "<apiKey>{}</apiKey>",
+    '<add key="DbPassword" value="{}"/>',
+    "- name: DB_PASSWORD\n  value: {}",
+    "define('DB_PASSWORD', '{}');",
+    'conn.setPassword("{}")',
+    'get(url, auth=("me", "{}"))',
+    "machine host login me password {}",
+    "The password is {}",
+    "echo {} | docker login --password-stdin",
+    "GET /blob?sv=1&sig={}",
+    r'post "{{\"token\":\"{}\"}}"',
+    "https://hooks.example/services/T01/B02/a1B2c3D4e5F6{}",
     "x " * 70 + "password=" + "y" * 400 + "{}",  # The cut would hide the label.
 ]
 
@@ -238,6 +440,22 @@ def test_secrets_are_neither_stored_nor_echoed(leak):
     *_, third = [need_coffee.answer_hook("claude-code", False, payload) for _ in range(3)]
     assert "[masked]" in context("claude-code", third)
     assert SECRET[3:].lower().encode() not in (stored_bytes() + str(third).encode()).lower()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "KeyError: 'user'",
+        "pytest -q tests/test_token.py::test_key -k auth",
+        "--- PASS: TestSummarizeRuns (0.00s)",
+        "12 passed, max_tokens: 100, author: Jo, keyword=tea",
+        "mkdir -p out && docker run -p 8080:80 app",
+        "SyntaxError: Unexpected token in /home/jo/python3.11/site-packages/base64.py",
+        "The session has no user key after login",
+    ],
+)
+def test_plain_text_is_not_masked(text):
+    assert need_coffee.excerpt(text) == text
 
 
 CALL = b'{"session_id": "s", "hook_event_name": "PostToolUse", "tool_name": "Bash"}'
@@ -276,7 +494,9 @@ def test_a_troubled_store_never_blocks(monkeypatch):
 
 
 NAMES = "tool_input tool_response tool_output error error_message duration_ms duration source "
-NAMES += "agent_id is_interrupt command llmContent exitCode stdout"
+NAMES += (
+    "agent_id is_interrupt command llmContent exitCode stdout tool_result tool_use_id prompt cwd"
+)
 FIELDS = st.sampled_from(NAMES.split())
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=20),
@@ -287,32 +507,9 @@ VALUES = st.recursive(
 
 @given(st.sampled_from(list(MOMENTS)), st.data(), st.dictionaries(FIELDS, VALUES, max_size=5))
 def test_any_fields_at_all_give_an_answer_or_a_named_error(client, data, fields):
-    row = need_coffee.CLAUDE_CODE | need_coffee.CLIENTS[client]
-    moment = data.draw(st.sampled_from(row["before"] + row["after"] + row["person"] + row["start"]))
+    row = need_coffee.CLIENTS[client]
+    moment = data.draw(st.sampled_from(list(row["moments"])))
     payload = {row["conversation"]: "s", "hook_event_name": moment, "tool_name": "Bash", **fields}
     output, error = hook_function(json.dumps(payload).encode(), "--client", client, "--enforce")
     assert re.fullmatch(r"(need-coffee: hook skipped: 'run_id' must be .*\n)?", error)
     assert isinstance(json.loads(output or "{}"), dict)
-
-
-@each_client
-@pytest.mark.parametrize("name", ["need_coffee.py", "my coffee.v2"])
-def test_config_prints_settings_that_work(client, name, tmp_path):
-    folder = tmp_path / "Jo's tools"
-    folder.mkdir()
-    script = shutil.copy(SCRIPT, folder / name)
-    printed, _ = cli("config", client, "--enforce", command=[sys.executable, script])
-    settings = {}
-    for file, text in re.findall(r"# Merge into (\S+)\s+([^#]+)", printed):
-        settings |= (tomllib if file.endswith(".toml") else json).loads(text)
-    server = (settings.get("mcpServers") or settings["mcp_servers"])["need-coffee"]
-    assert server == {"command": sys.executable, "args": [str(script), "serve"]}
-    before, person = MOMENTS[client]
-    assert settings["hooks"][before] == settings["hooks"][person]
-    (entry,) = settings["hooks"][person]
-    command = (entry if client == "cursor" else entry["hooks"][0])["command"]
-    payload = {"session_id": "s", "conversation_id": "s", "hook_event_name": person}
-    subprocess.run(
-        command, shell=True, input=json.dumps(payload), text=True, cwd=os.sep, check=True
-    )
-    assert sql("SELECT agent_id, event_type FROM events") == [(client, "user_message")]

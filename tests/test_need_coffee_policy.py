@@ -179,6 +179,16 @@ CASES = {
         ]
     },
     **{
+        f"a log: {command}": (every(20, [ok(tool, command, "error: retrying")] * 9), "." * 9)
+        for tool, command in [
+            ("Read", '{"file_path": "/t/tasks/b1.output", "offset": 1}'),
+            ("sh", "cd out && tail -20 progress.txt"),
+            ("sh", "cat server.log | wc -l"),
+            ("sh", "docker logs --tail 5 web"),
+        ]
+    },
+    "not a log": ([ok("sh", 'grep -rn "console.log" src', "a.ts:1")] * 3, "..C"),
+    **{
         f"not waiting: {command}": (every(60, [failed("sh", command, message)] * 3), ".sC")
         for command, message in [
             ("psql", "Connection refused. Is the server running on that host?"),
@@ -223,6 +233,23 @@ def test_an_answer_gives_the_status_and_the_evidence():
         "reason": '"Bash cargo build" gave the same result 3 times with no progress between. '
         'Quoted result: "linker `cc` not found"',
     }
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "AssertionError: -1 != 5",
+        "E assert 3 == 4",
+        "src/a.c:3:9: error: expected ';'",
+        "error[E0308]: mismatched types",
+        "sum_test.go:12: got 3, want 4",
+    ],
+)
+def test_the_evidence_is_the_line_that_says_what_went_wrong(line):
+    before = "=" * 70 + "\nFAIL: test_add\n" + "    raise ValueError(text)\n" * 400
+    output = before + line.replace("E ", "E    ") + "\n" + "-" * 70 + "\nFAILED (failures=1)" * 400
+    *_, run = fold(failing(*[output] * 3))
+    assert run["advice"]["reason"].endswith(f'Quoted result: "{line}"')
 
 
 def test_the_context_limit_is_a_setting():

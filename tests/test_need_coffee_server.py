@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 from mcp import MCPError
@@ -14,6 +16,7 @@ from need_coffee_support import (
     failed,
     ok,
     replay,
+    serving,
     sql,
     stored_bytes,
 )
@@ -74,8 +77,6 @@ def test_a_loop_a_break_and_a_review(client):
     assert len(client.ask("list_resource_templates")["resourceTemplates"]) == 2
     prompts = client.ask("list_prompts")["prompts"]
     assert [listed["name"] for listed in prompts] == ["coffee_recovery_review"]
-    with pytest.raises(MCPError, match="The resources are"):
-        client.read("coffee://elsewhere")
     with pytest.raises(MCPError, match="'runid' is not an argument"):
         client.ask("get_prompt", "coffee_recovery_review", {"runid": "x"})
 
@@ -90,8 +91,10 @@ def test_a_loop_a_break_and_a_review(client):
 def test_arguments_are_checked_by_name(client):
     wrong = [
         {"sucess": False},
+        {
+            "task_progres": "",
+        },
         {"success": "maybe"},
-        {"success": None},
         {"tokens": -1},
         {"tokens": 1.5},
         {"tokens": True},
@@ -105,12 +108,32 @@ def test_arguments_are_checked_by_name(client):
         reply = client.call("report_event", **arguments)
         assert reply["error"] == "invalid_arguments"
         assert reply["message"].startswith(repr(*arguments))
-    assert client.call("brew")["error"] == "unknown_tool"
     quoted = {"success": "false", "tokens": "3", "wait_for_previous": True}
+    quoted |= {"task_progress": "- [x] tests", "toolCallId": "c1", "retries": None}
     reply = client.call("report_event", **quoted, message="x" * 2_000_000)
     assert (reply["event_id"], reply["state"]["failure_events"]) == (1, 1)
     assert reply["state"]["total_tokens"] == 3
     assert len(stored_bytes()) < 100_000
+
+
+def test_null_means_absent(client):
+    nulls = dict.fromkeys(need_coffee.EVENT) | {"run_id": "null", "signature": "None"}
+    state = client.call("report_event", **nulls)["state"]
+    assert (state["agent_id"], state["run_id"], state["success_events"]) == (
+        "default",
+        "default",
+        1,
+    )
+    assert sql("SELECT signature FROM events") == [("",)]
+
+
+@pytest.mark.parametrize(("client", "code"), [(OLD, -32002), (NEW, -32602)], indirect=["client"])
+def test_what_does_not_exist_gets_the_code_that_its_era_gives(client, code):
+    with pytest.raises(MCPError, match="The tools are coffee_report_event") as tool:
+        client.call("brew")
+    with pytest.raises(MCPError, match="The resources are") as resource:
+        client.read("coffee://elsewhere")
+    assert (tool.value.code, resource.value.code) == (-32602, code)
 
 
 def test_the_server_answers_as_replay_does_and_keeps_the_newest_events(client):
@@ -165,3 +188,23 @@ need_coffee.serve()
 def test_it_serves_on_an_sdk_without_the_provisional_middleware_list():
     with process("-c", WITHOUT_MIDDLEWARE) as child:
         assert CoffeeWire(child).call("get_state")["status"] == "steady"
+
+
+def test_a_line_past_the_limit_is_refused_in_little_memory(full):
+    call = '"method":"tools/call","params":{"name":"coffee_report_event","arguments":{"id":5,"a":"'
+    with serving() as server:
+        for start, end, expected in [
+            ('{"jsonrpc":"2.0","id":7,', '"}}}', 7),
+            ("{", '"}},"jsonrpc":"2.0","id":"last"}', "last"),
+            ("{", '","id":6}}}', None),
+        ]:
+            server.child.stdin.write(start + call)
+            server.child.stdin.writelines(["x" * 1_000_000] * (300 if full else 32))
+            reply = server.send(end)
+            assert (reply["id"], reply["error"]["code"]) == (expected, -32600)
+            assert "over 32,000,000 bytes" in reply["error"]["message"]
+        if sys.platform == "linux":
+            status = Path(f"/proc/{server.child.pid}/status").read_text()
+            assert int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) < 200_000
+        longest = "\N{GRINNING FACE}" * (2_000_000 if full else 20)  # 12 bytes each, as JSON
+        assert server.call("report_event", message=longest)["event_id"] == 1

@@ -88,11 +88,12 @@ def test_no_answered_event_is_lost_or_doubled_by_kills(full):
     assert sql("PRAGMA integrity_check") == [("ok",)]
 
 
-def test_every_connection_syncs_fully():
-    for write in (True, True, False):
+def test_every_connection_syncs_fully_and_has_one_journal_mode():
+    for write in (True, True, False, False):
         with need_coffee.store(write) as db:
             assert db.execute("PRAGMA synchronous").fetchone()[0] == 3  # EXTRA
             assert db.execute("PRAGMA fullfsync").fetchone()[0] == 1
+            assert db.execute("PRAGMA journal_mode").fetchone()[0] == "persist"
 
 
 def overwrite(offset, data):
