@@ -26,6 +26,7 @@ Version 0.1.0. Licence: Apache-2.0.
 
 from __future__ import annotations
 
+import binascii
 import gc
 import hashlib
 import io
@@ -37,11 +38,12 @@ import sys
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 __all__ = ["main", "serve"]
 __version__ = "0.1.0"
 
-# ---- 1. Records -------------------------------------------------------------------------------
+# ---- 1. Records ---------------------------------------------------------------------------------
 # All are plain dicts. The hook starts on every tool call, so these types are only for readers
 # and checkers, and whatever else it does not need is imported late.
 
@@ -87,11 +89,16 @@ if TYPE_CHECKING:
         call: str  # the tool and its arguments
         result: str  # what came back, without noise
         pair: str  # this call with this result
+        gist: str  # the result, without any quotation of the call
+        missing: str  # the line that says that a program is not there, if any does
+        lines: list[tuple[int, ...]]  # hashes of the result's lines
         failed: bool  # as reported
         error: bool  # as reported, or as the output reads
-        silent: bool  # it printed nothing
+        silent: bool  # it printed nothing, or found nothing
         wordy: bool  # it printed more than an acknowledgement
+        passing: bool  # a test passed, or a benchmark ran
         unsure: bool  # a script ran, and did not say that all is well
+        opaque: bool  # it may have changed something without saying so
         slept: int  # seconds
 
     class KnownCall(TypedDict):
@@ -103,6 +110,7 @@ if TYPE_CHECKING:
 
         count: int  # since the last break
         at: int  # the run's `new_calls` at the last repeat
+        round: NotRequired[int]  # the last that added to it
         call: NotRequired[str]  # the call whose next other result ends it
         breaks: NotRequired[list[int]]  # the count at each break
         blocked: NotRequired[bool]
@@ -130,8 +138,11 @@ if TYPE_CHECKING:
         dead_ends: list[str]  # the calls that --enforce denies
         new_calls: int  # a clock that ticks on each new, successful call
         alarmed_at: int  # by that clock
+        lines_seen: str  # a Bloom filter, in hex
+        round: int  # a clock that ticks whenever the model has seen results
+        this_round: list[str]  # the pairs that were sent together with the last one
         recent_failures: list[bool]  # for each of the last few calls
-        last_miss: list[str]  # the previous call's words, if it failed
+        last_miss: list[str]  # digests of the previous call's words, if it failed
         waits: dict[str, int]  # rate limits and polls in a row
         polled_at: dict[str, str | None]  # when each recent poll was last made
         slept: int  # seconds, if the previous call was a sleep
@@ -188,7 +199,7 @@ class CoffeeError(Exception):
         self.code = code
 
 
-# ---- 2. The policy ----------------------------------------------------------------------------
+# ---- 2. The policy ------------------------------------------------------------------------------
 
 # A status changes only on a signal listed for it, so an alarm outlasts a harmless call.
 STATUSES = {
@@ -198,17 +209,24 @@ STATUSES = {
     "blocked": {"relief": "steady"},
 }
 
-# The kinds of loop: how many rounds make one, and the evidence.
+# The kinds of loop: the rounds that make one, the rounds that make a dead end, and the evidence.
+NEVER = 10**12
 LOOPS = {
-    "repeat": (3, "{call} gave the same result {n} times with no progress between"),
-    "error": (4, "{n} calls, the last {call}, gave the same error with no progress between"),
-    "echo": (6, "{n} calls, the last {call}, gave the same result with no progress between"),
-    "wander": (4, "{n} similar calls failed in a row, the last {call}"),
-    "stubborn": (5, "{call} failed the same way {n} times running although changes came between"),
-    "unmoved": (5, "{call} printed the same {n} times running although changes came between"),
+    "repeat": (3, 5, "{call} gave the same result {n} times with no progress between"),
+    "rerun": (12, 20, "{call} went well {n} times with no progress between"),
+    "error": (4, 6, "{n} calls, the last {call}, gave the same error with no progress between"),
+    "echo": (6, 8, "{n} calls, the last {call}, gave the same result with no progress between"),
+    "wander": (4, 6, "{n} similar calls failed in a row, the last {call}"),
+    "idle": (8, 16, "{n} calls in a row, the last {call}, changed nothing and showed nothing new"),
+    "stubborn": (5, NEVER, "{call} failed the same way {n} times although changes came between"),
+    "unmoved": (5, NEVER, "{call} printed the same {n} times although changes came between"),
+    "missing": (4, NEVER, "{n} calls, the last {call}, needed a program that is not there"),
 }
-DESPITE_CHANGES = ("stubborn", "unmoved")
-GRACE = 2  # rounds from a loop to a dead end
+DESPITE_CHANGES = ("stubborn", "unmoved", "missing")
+LOOP, DEAD_END = 1, 2  # the stages of a loop
+TOGETHER_SECONDS = 0.5  # No model reads a result and calls again faster.
+FILTER_BYTES = 8192  # for the lines that a run has seen; about 9,000 fit
+MASKS = [1 << high | 1 << low for high in range(8) for low in range(high)]
 MEMORY = 128  # calls remembered for each run, which bounds the cost of an event
 MOVED_ON = 5  # new, successful calls that end an alarm
 FAR_APART = 20  # new, successful calls between two repeats that make them unrelated
@@ -217,11 +235,11 @@ PATIENT_SECONDS = 10
 # The first rule whose fact has reached its threshold gives the advice.
 RULES = [
     # fact, threshold, signal, severity, action
-    ("rounds_past_loop", GRACE, "dead end", "critical", "ask_human"),
+    ("loop_stage", DEAD_END, "dead end", "critical", "ask_human"),
     ("rate_limits", 12, "dead end", "critical", "ask_human"),
     ("hasty_polls", 30, "dead end", "critical", "ask_human"),
     ("fruitless_polls", 100, "dead end", "critical", "ask_human"),
-    ("rounds_past_loop", 0, "loop", "high", "create_checkpoint"),
+    ("loop_stage", LOOP, "loop", "high", "create_checkpoint"),
     ("context_warning", 1, "strain", "high", "compact_context"),
     ("context_percent", 80, "strain", "high", "compact_context"),
     ("spent_percent", 40, "strain", "high", "compact_context"),
@@ -285,6 +303,9 @@ def new_run(agent_id: str, run_id: str) -> Run:
         "dead_ends": [],
         "new_calls": 0,
         "alarmed_at": 0,
+        "lines_seen": "",
+        "round": 0,
+        "this_round": [],
         "recent_failures": [],
         "last_miss": [],
         "waits": {},
@@ -301,6 +322,7 @@ def new_run(agent_id: str, run_id: str) -> Run:
 
 def advance(run: Run, event: Event, observed: Observation) -> None:
     """Fold one event into its run, and leave the advice there. This is the whole policy."""
+    count_round(run, event, observed)
     run["last_event_at"] = event["created_at"]
     run["advice_age"] += 1
     facts: Facts = {"nothing": 0}
@@ -311,7 +333,7 @@ def advance(run: Run, event: Event, observed: Observation) -> None:
         facts |= count_effort(run, event, observed)
         if observed["kind"] == "user_message":
             forget_loops(run)
-            run.update({"calls": {}, "recent_failures": []})
+            run.update({"calls": {}, "lines_seen": "", "recent_failures": []})
         elif observed["kind"] != "context_pressure":
             loop = follow_call(run, event, observed, facts)
     advise(run, event, observed, facts, loop)
@@ -344,7 +366,10 @@ def follow_call(run: Run, event: Event, observed: Observation, facts: Facts) -> 
     kind, known, loop = observed["kind"], run["calls"].get(observed["call"]), ""
     if run["slept"] and known and kind in ("read", "run") and not observed["error"]:
         kind = "wait"  # To sleep and then look again is to poll.
-    if is_progress(run, event, observed):
+    fruitful = learn_lines(run, observed) or (not known and observed["opaque"])
+    if fruitful:
+        run["tallies"]["idle"] = {}
+    if is_progress(run, event, observed, fruitful):
         forget_loops(run, *DESPITE_CHANGES)
         if not observed["failed"]:
             run["recent_failures"] = []
@@ -354,7 +379,7 @@ def follow_call(run: Run, event: Event, observed: Observation, facts: Facts) -> 
             run["tallies"][name] = {key: t for key, t in tallies if t["call"] != observed["call"]}
     if not observed["error"] and kind not in ("wait", "note"):  # Work is getting done.
         run["waits"].pop("rate_limits", None)
-        run["new_calls"] += not known
+        run["new_calls"] += not known and (fruitful or observed["silent"])
         if run["new_calls"] - run["alarmed_at"] >= MOVED_ON:
             change_status(run, "relief")
     if event["event_type"] == "result_unknown":
@@ -362,7 +387,7 @@ def follow_call(run: Run, event: Event, observed: Observation, facts: Facts) -> 
     elif kind in ("wait", "rate_limit"):
         facts |= count_waiting(run, event, observed)
     elif kind != "note":
-        loop = count_repeats(run, event, observed, facts)
+        loop = count_repeats(run, event, observed, facts, fruitful)
         if run["calls_unsaved"] is not None:
             facts["calls_unsaved"] = run["calls_unsaved"] = run["calls_unsaved"] + 1
     earlier = [result for result in results_of(run, observed) if result != observed["result"]]
@@ -372,7 +397,33 @@ def follow_call(run: Run, event: Event, observed: Observation, facts: Facts) -> 
     return loop
 
 
-def is_progress(run: Run, event: Event, observed: Observation) -> bool:
+def count_round(run: Run, event: Event, observed: Observation) -> None:
+    """Different calls sent together are one round: the model has seen none of their results."""
+    gap = seconds_between(run["last_event_at"], event["created_at"])
+    again = observed["pair"] in run["this_round"] and (observed["error"] or not observed["silent"])
+    if gap is None or abs(gap) >= TOGETHER_SECONDS or again or not run["this_round"]:
+        run.update({"round": run["round"] + 1, "this_round": []})
+    run["this_round"] = [*run["this_round"][1 - MEMORY :], observed["pair"]]
+
+
+def learn_lines(run: Run, observed: Observation) -> bool:
+    """Remember a result's lines, and say whether any was new. When full, the memory starts over."""
+    if not observed["lines"]:
+        return False
+    bits, any_new = bytearray.fromhex(run["lines_seen"]) or bytearray(FILTER_BYTES), False
+    for hashes in observed["lines"]:
+        is_new = True
+        for code in hashes:  # Each sets two bits of one byte.
+            at, mask = code % FILTER_BYTES, MASKS[code // FILTER_BYTES % len(MASKS)]
+            is_new &= bits[at] & mask != mask
+            bits[at] |= mask
+        any_new |= is_new
+    is_full = int.from_bytes(bits).bit_count() > 2 * FILTER_BYTES  # a quarter of them
+    run["lines_seen"] = "" if is_full else bits.hex()
+    return any_new
+
+
+def is_progress(run: Run, event: Event, observed: Observation, fruitful: bool) -> bool:
     """A change not made before, a changed result, or a new `progress` event."""
     kind, known = observed["kind"], run["calls"].get(observed["call"])
     is_new = observed["result"] not in results_of(run, observed)
@@ -382,38 +433,36 @@ def is_progress(run: Run, event: Event, observed: Observation) -> bool:
         return is_new and (event["event_type"] == "progress" or bool(event["tool_name"]))
     if known and known["error"] and not observed["error"]:
         return True
-    if observed["result"] in run["tallies"]["error" if observed["error"] else "echo"]:
+    if observed["gist"] in run["tallies"]["error" if observed["error"] else "echo"]:
         return False
-    if known:
-        return is_new
+    if known or not fruitful:
+        return bool(known) and is_new and kind != "think"
     if observed["error"]:
         return kind == "script"  # It wrote something, and met a new error.
     # An unknown tool gets the benefit of the doubt.
     return kind in ("change", "script", "run") or event["event_type"] == "progress"
 
 
-def count_repeats(run: Run, event: Event, observed: Observation, facts: Facts) -> str:
+def count_repeats(
+    run: Run, event: Event, observed: Observation, facts: Facts, fruitful: bool
+) -> str:
     """Add a call to its tallies, and return the evidence of the loop that has gone furthest."""
     run["recent_failures"] = [*run["recent_failures"][-5:], observed["failed"]]
     facts["recent_failures"] = sum(run["recent_failures"]) if observed["failed"] else 0
-    facts["rounds_past_loop"], furthest = -1, ""
-    for loop, key in loops_joined(run, event, observed).items():
-        tally = run["tallies"][loop].get(key)
-        if not tally or (run["new_calls"] - tally["at"] > FAR_APART and not tally.get("blocked")):
-            tally = {"count": 0, "at": 0}
-            if loop in DESPITE_CHANGES:
-                tally["call"] = observed["call"]
-        tally.update({"count": tally["count"] + 1, "at": run["new_calls"]})
-        remember(run["tallies"][loop], key, tally)
-        threshold, evidence = LOOPS[loop]
-        rounds, breaks = tally["count"] - threshold, tally.get("breaks", [])
-        # After two breaks a loop has no grace left, and each further one costs it a round.
-        if tally.get("blocked") or (len(breaks) >= 2 and rounds + len(breaks) >= GRACE):
-            rounds = max(rounds, GRACE)
-        if rounds >= GRACE:
-            tally["blocked"] = True
-        if rounds > facts["rounds_past_loop"]:
-            facts["rounds_past_loop"] = rounds
+    facts["loop_stage"], furthest = 0, ""
+    for loop, key in loops_joined(run, event, observed, fruitful).items():
+        tally = add_to_tally(run, loop, key, observed["call"])
+        loop_at, dead_end_at, evidence = LOOPS[loop]
+        breaks = tally.get("breaks", [])
+        # From the second on, each break counts as a round.
+        over = tally["count"] + (len(breaks) if len(breaks) >= 2 else 0) >= dead_end_at
+        # An agent that keeps making real changes is trying, and is not to be stopped.
+        trying = loop in DESPITE_CHANGES or (loop == "error" and observed["kind"] == "script")
+        stage = LOOP if tally["count"] >= loop_at else 0
+        if (over or tally.get("blocked")) and not trying:
+            stage, tally["blocked"] = DEAD_END, True
+        if stage > facts["loop_stage"]:
+            facts["loop_stage"] = stage
             furthest = evidence.replace("{n}", str(tally["count"] + sum(breaks)))
             furthest += f", despite {len(breaks)} break(s)" if breaks else ""
         if loop == "repeat" and observed["failed"]:
@@ -423,27 +472,42 @@ def count_repeats(run: Run, event: Event, observed: Observation, facts: Facts) -
     return furthest
 
 
-def loops_joined(run: Run, event: Event, observed: Observation) -> dict[str, str]:
+def add_to_tally(run: Run, loop: str, key: str, call: str) -> Tally:
+    tally = run["tallies"][loop].get(key)
+    if not tally or (run["new_calls"] - tally["at"] > FAR_APART and not tally.get("blocked")):
+        tally = {"count": 0, "at": 0}
+    if loop in DESPITE_CHANGES:
+        tally["call"] = call
+    tally["count"] += tally.get("round") != run["round"]
+    tally.update({"at": run["new_calls"], "round": run["round"]})
+    remember(run["tallies"][loop], key, tally)
+    return tally
+
+
+def loops_joined(run: Run, event: Event, observed: Observation, fruitful: bool) -> dict[str, str]:
     """Name the tally that this call adds to, for each kind of loop that it could be part of."""
-    kind, keys, words = observed["kind"], {"repeat": observed["pair"]}, set()
-    if observed["error"] and kind != "read":
-        keys["stubborn"] = observed["pair"]
-    if observed["silent"]:  # A search that finds nothing is an answer, not an error.
-        pass
-    elif observed["error"]:
-        keys["error"] = observed["result"]
-        if kind in ("read", "change"):  # A program's new error is news; another miss is not.
-            keys["wander"] = "in a row"
-            words = set(re.findall(ARGUMENT, excerpt(event["command"]).lower()))
-    elif kind in ("read", "run"):
-        if observed["wordy"]:
-            keys["echo"] = observed["result"]
-        if observed["unsure"] and kind == "run":
-            keys["unmoved"] = observed["pair"]
+    kind, error, pair = observed["kind"], observed["error"], observed["pair"]
+    said = not observed["silent"]  # A search that finds nothing is an answer, not an error.
+    answered = said and not error and kind in ("read", "run")
+    # A program's new error is news; another miss by a read or an edit is not.
+    missed = said and error and kind in ("read", "change")
+    words = set(map(digest, re.findall(ARGUMENT, event["command"][:300].lower()) if missed else []))
     if len(words.intersection(run["last_miss"])) <= 0.6 * min(len(words), len(run["last_miss"])):
         run["tallies"]["wander"] = {}
     run["last_miss"] = sorted(words)
-    return keys
+    if observed["passing"]:
+        return {"rerun": pair}
+    keys = {
+        "repeat": pair,
+        "error": said and error and observed["gist"],
+        "echo": answered and observed["wordy"] and observed["gist"],
+        "wander": missed and "in a row",
+        "idle": not fruitful and (said or observed["call"] in run["calls"]) and "in a row",
+        "stubborn": error and kind != "read" and pair,
+        "unmoved": answered and observed["unsure"] and pair,
+        "missing": observed["missing"],
+    }
+    return {loop: key for loop, key in keys.items() if isinstance(key, str) and key}
 
 
 def count_waiting(run: Run, event: Event, observed: Observation) -> Facts:
@@ -497,7 +561,7 @@ def take_break(run: Run, event: Event) -> None:
         run["last_checkpoint"] = checkpoint
     run.update({"last_break_at": event["created_at"], "active_since": None, "calls_unsaved": 0})
     run.update({"recent_failures": [], "retries": 0, "context_warning": 0})
-    run["counts"] = dict.fromkeys(COUNTS, 0)
+    run.update({"counts": dict.fromkeys(COUNTS, 0), "lines_seen": "", "this_round": []})
     if run["context_tokens"] is not None:  # The context is about to be compacted.
         run["context_tokens"] = 0
     change_status(run, "relief")
@@ -555,9 +619,8 @@ def context_limit() -> int:
 
 def cooldown(fact: str, count: int, message: str) -> int:
     """Seconds to wait: what the service asked for, or else a pause that doubles up to a cap."""
-    if asked := re.search(RETRY_AFTER, shorten(message, 8000)):
-        unit = 0.001 if asked[2] else 60 if asked[3] else 3600 if asked[4] else 1
-        return int(float(asked[1]) * unit + 0.999)
+    if (asked := retry_after(message)) >= 0:
+        return asked
     first, doublings = (60, count - 1) if fact == "rate_limits" else (15, count - 3)
     return min(first << min(doublings, 6), 900)
 
@@ -587,8 +650,8 @@ def state_of(run: Run) -> JsonObject:
     rate_limits = min(run["waits"].get("rate_limits", 0), counts["rate_limit_events"])
     friction = (sum(run["recent_failures"]) + repeats + rate_limits) / 10
     loops = [
-        tally["count"] / (threshold + GRACE)
-        for loop, (threshold, _) in LOOPS.items()
+        tally["count"] / (loop_at + 2 if dead_end_at == NEVER else dead_end_at)
+        for loop, (loop_at, dead_end_at, _) in LOOPS.items()
         for tally in tallies[loop].values()
         if tally["count"] > 1
     ]
@@ -625,7 +688,7 @@ def recovery_of(run: Run) -> JsonObject:
 
 # ---- 3. Observing -------------------------------------------------------------------------------
 
-DECLARED_KINDS: list[Kind] = ["user_message", "coffee_break", "context_pressure", "rate_limit"]
+DECLARED_KINDS: list[Kind] = ["user_message", "coffee_break", "context_pressure"]
 FAILURE_TYPES = ("tool_error", "test_failure", "model_error", "rate_limit", "retry")
 
 # What a call is for. The first row that matches a word of the tool's name decides.
@@ -638,12 +701,12 @@ TOOL_WORDS: list[tuple[Purpose, str]] = [
     ("read", "describe inspect status snapshot screenshot"),
 ]
 SHELL_READ = r"""(?x)\s*(?:$|(?:cd|ls|cat|head|tail|nl|wc|[ef]?grep|rg|find|sed|awk|sort|uniq|cut
-    |jq|echo|pwd|tree|stat|file|which|diff|ps|sleep|dir|type|open|goto|(?:scroll|search|find)_\w+
-    |journalctl|(?:docker|docker.compose|kubectl)\ logs|xargs\ grep
-    |git\ (?:status|diff|log|show|grep|blame)|Get-\w+|Select-\w+)(?:\s|$))"""
+    |jq|echo|printf|true|:|pwd|tree|stat|file|which|diff|ps|sleep|dir|type|open|goto|journalctl
+    |(?:scroll|search|find)_\w+|(?:docker|docker.compose|kubectl)\ logs|xargs\ grep
+    |git\ (?:status|diff|log|show|grep|blame)|(?:Get|Select|Write)-\w+)(?:\s|$))"""
 SHELL_WRITE = r"""(?x) (?<![-=2&>])>>?\ ?(?!/dev/null)[\w./~] | \bsed\ -[a-zA-Z]?i | \btee\s
   | -delete\b | (?:^|[;&]\ ?)(?:edit|mv|cp|rm|mkdir|touch|chmod|git\ (?:add|apply|commit|mv))\s"""
-SHELL_WAIT = r"""(?ix) (?:^|[;&]\ ?|\bdo\ |start-)sleep\b | \btail\ -f\b
+SHELL_WAIT = r"""(?aix) (?:^|[;&]\ ?|\bdo\ |start-)sleep\b | \btail\ -f\b
   | (?:^|[\s/]|--)(?:wait|poll|watch)(?![a-z])"""
 SOURCE_FILE = r"\.(?:py|[jt]sx?|go|rs|java|rb|c|h|cpp|cs|php|sh|sql|md|ya?ml)\b"
 ARGUMENT = r'(?<![\w-])\w[\w./-]*+(?!":)'  # a word that is neither a flag nor a JSON key
@@ -652,14 +715,24 @@ LOG = r"""(?x) (?:\.log|\.out|\.output|/logs?/[\w-]++)(?:["']?\s*(?:$|[|;&]|2>|-
 TRIMMINGS = r"""(?x) \ (?:2>&1|[12&]?>\ ?/dev/null) | ^(?:time|timeout\ \d+s?)\ | ;\s?$
   | (?:;|&&|\|\|)\ ?(?:true\b|echo\b[^;&|>]{0,80}$) | \ \#[^\n"']{0,200}$"""
 FILTERS = r' ?\|&? ?(?:head|tail|cat|tee|grep)\b(?:[^|;&"]|"[^",}]{1,80}"){0,200}'
+IDENTIFIER = r'\b\w*[\d_]\w*+(?!":)|\b\w++(?:[./@-]\w++)+|(?<=")\w++(?="[],}])'  # not prose
 OWN_SCRIPT = r"\b(?:python[\d.]*|node|ruby|php|perl) [\w./-]+\.\w+\s*(?:$|2>|\|)"
 
 # What a result says.
-STILL_GOING = r"""(?ix) no\ new\ output | \bno(?:thing|\ \w+)\ yet\b
+EXIT_CODE = r"(?i)(?:exit (?:code|status)\W*\d+)?"
+NOTHING_SAID = (
+    rf"{EXIT_CODE}|\W*|[\w (,]{{0,40}}\b(?:no|0) (?:output|match|result|file|hit).{{0,80}}"
+)
+NOT_INSTALLED = r"""(?x) \b[\w.-]{1,40}:\ command\ not\ found(?!:) | command\ not\ found:\ \S+
+  | \#\ \S{1,40}:\ not\ found | \S{1,40}\ is\ not\ recognized\ as"""
+BENCHMARK = r"^time |(?<![\w-])-{0,2}(?:bench|hyperfine|timeit)"
+MEASURED = r"(?i)\b(?:took|elapsed|mean|median|average)\W{1,4}\d"
+PASSED = r"(?i)\bpass(?:ed|ing)?\b|^ok\b|\bok$"
+STILL_GOING = r"""(?aix) no\ new\ output | \bno(?:thing|\ \w+)\ yet\b
   | not\ (?:yet\ )?(?:ready|finished|complete)
   | \b(?:still|(?:status|state|phase|health)["']?[:=>]\W{0,3})\ ?
     (?:running|pending|queued|waiting|processing|building|starting|creating|in.progress)"""
-MAYBE_GOING = r"""(?ix) \b(?<!not\ )running\b(?!\ (?!(?:on|for|now|since)\b)[a-z]|\s\d+\ test)
+MAYBE_GOING = r"""(?aix) \b(?<!not\ )running\b(?!\ (?!(?:on|for|now|since)\b)[a-z]|\s\d+\ test)
   | \b(?:pending|queued|waiting|provisioning|\w+creating)\b | (?<![a-z])in.progress\b"""
 GAVE_UP = r"(?i)error|fail|cannot|already|refused|panic|timed? ?out"
 MISTAKE = r"\b(?:Syntax|Import|Name|Type|Key|Attribute|Reference)Error\b|: (?:\w+ )?not found"
@@ -669,52 +742,104 @@ TROUBLE = r"""(?x) (?:Error|Exception|error|ERROR|fatal)(?:\ ?\[?[A-Z]+\d+\]?)?:
   | Traceback\ \( | \b[1-9]\d*\ (?:failed|failing|errors?)\b | \bFAIL
   | No\ such\ file | command\ not\ found | [Pp]ermission\ denied | [Cc]onnection\ refused"""
 ALL_WELL = r"(?i)\bpass|\bok\b|success|\b(?:done|good|fine|valid)\b|\bno (?:issue|error|problem)"
-RATE_LIMIT = r"""(?ix) (?:http|status|code)\W?\W?_?429\b
+RATE_LIMIT = r"""(?aix) (?:http|status|code)\W?\W?_?429\b
   | (?<![\w.:/\#-])(?<!line\ )429(?![\w/-]|[.:,]\d|\ (?:passed|(?:test|error|file|line|byte|m)s)\b)
   | (?<![\w/])(?:rate[ _-]?limit(?:s|ed|ing|_?error|_?exceeded)?|too[ _]?many[ _]?requests
     |throttl(?:ed|ing)|resource.exhausted)(?![\w/]|\.\w)"""
+SPENT_QUOTA = r"""(?ix) \b(?:month|daily|week|per.day|today|billing|credits?\b|balance|funds)
+  | used.up | insufficient.quota | \b(?:upgrade|your)\ (?:\w+\ )?(?:plan|subscription)"""
+BRIEF_LIMIT = r"(?i)(?:per|a|each|/).?(?:min|sec)|\b[rt]pm\b"
 RETRY_AFTER = r"""(?ix) (?:retry.after|(?:retry|try\ again)\ in) \W{0,4} (\d{1,6}+(?:\.\d+)?)(?!-)
   \ ?(?: (ms\b|milli) | (m\b|min) | (h\b|hour) )?"""
 
 
 def observe(event: Event) -> Observation:
     """Boil an event down to the facts that the policy needs."""
-    tool, text = event["tool_name"].strip().lower(), denoise(event["message"])
-    command, gist = shorten(event["command"], 2000), shorten(text, 600)
+    tool, page = event["tool_name"].strip().lower(), denoise(event["message"])
+    text = " ".join(page.split())
+    command, brief = shorten(event["command"], 2000), shorten(text, 600)
     failed = has_failed(event)
-    kind = kind_of(event, failed, command, gist)
+    kind = kind_of(event, failed, command, brief)
     signature = event["signature"] if failed else ""
     # A pipe hides an exit code, and some clients report none.
-    error = failed or (kind in ("run", "script") and bool(re.search(TROUBLE, gist)))
+    error = failed or (kind in ("run", "script") and bool(re.search(TROUBLE, brief)))
+    silent = not signature and bool(re.fullmatch(EXIT_CODE if failed else NOTHING_SAID, brief))
     call = call_of(event)
     result = digest(signature) if signature else digest(tool, failed, event["error_kind"], text)
+    unquoted = without_quotations(text, command) if error and not signature else text
+    gist = result if unquoted == text else digest(tool, failed, unquoted)
     # Two successful calls that differ only in an id or a time did different things.
-    attempt = digest(tool, denoise(event["command"])) if failed else call
+    attempt = digest(tool, " ".join(denoise(event["command"]).split())) if failed else call
+    missing = error and re.search(NOT_INSTALLED, brief)
     sleep = kind == "wait" and re.search(r"(?i)sleep\D{1,15}(\d{1,6})(m?)", f"{tool} {command}")
+    ran = kind == "run" and not error
+    # In any language, "name: some words" is more likely a complaint than an acknowledgement.
+    complains = ran and re.search(r"[\w ]: .{12}", brief) and not re.search(ALL_WELL, brief)
     return {
         "kind": kind,
         "call": call,
         "result": result,
         "pair": result if signature else digest(attempt, result),
+        "gist": gist,
+        "missing": digest(missing[0]) if missing else "",
+        "lines": shown_by(kind, error, "" if silent else page, command),
         "failed": failed,
         "error": error,
-        "silent": not signature and bool(re.fullmatch(r"(?i)(exit (code|status)\W*\d+)?", gist)),
-        "wordy": len(gist) >= 100,
+        "silent": silent,
+        "wordy": len(brief) >= 100 or bool(complains),
+        "passing": ran and is_passing(command, shorten(event["message"].strip(), 600)),
         # A script that prints a wrong answer exits with 0 too.
-        "unsure": bool(re.search(OWN_SCRIPT, command) and not re.search(ALL_WELL, gist)),
+        "unsure": ran and bool(re.search(OWN_SCRIPT, command) and not re.search(ALL_WELL, brief)),
+        "opaque": not error and (kind in ("change", "script") or (ran and silent)),
         "slept": int(sleep[1]) * (60 if sleep[2] else 1) if sleep else 0,
     }
+
+
+def shown_by(kind: Kind, error: bool, page: str, command: str) -> list[tuple[int, ...]]:
+    """The lines in which a call can bring something new."""
+    if kind == "think":  # They are in the thought itself, and not in its number.
+        return lines_of(re.sub(r"\d+", "", command), "")
+    if kind == "run" and not error:  # To run on a new target may change it, whatever the answer.
+        targets = " ".join(sorted(set(re.findall(IDENTIFIER, command))))
+        return lines_of(page, command) + lines_of(targets, "")
+    return [] if kind == "change" and not error else lines_of(page, command)
+
+
+def lines_of(page: str, command: str) -> list[tuple[int, ...]]:
+    """Hashes for each line that does more than echo the call. It is new only if all of them are."""
+    lines = [line for line in map(str.strip, page.splitlines()) if line not in command]
+    hashes: list[tuple[int, ...]] = [*zip(map(binascii.crc32, map(str.encode, lines[2:-2])))]
+    # A heading or a footer, like "lines 5 to 9 of a.c", is also tried without the call's words.
+    echoes = set(re.findall(r"\w+", command))
+    for line in {*lines[:2], *lines[-2:]}:
+        if own := [word for word in re.findall(r"\w+|\S", line[:120]) if word not in echoes]:
+            forms = {line, " ".join(own) + line[120:]}
+            hashes.append(tuple(binascii.crc32(form.encode()) for form in forms))
+    return hashes
+
+
+def without_quotations(text: str, command: str) -> str:
+    """An error that quotes its own command is still the same error."""
+    for phrase in command, *re.findall(r'": ?"([^"\\]+)"', command):
+        if len(words := phrase.split()) > 1:
+            text = text.replace(" ".join(words), "")
+    return text
+
+
+def is_passing(command: str, result: str) -> bool:
+    if re.search(PASSED, result):
+        return True
+    is_quiet_test = re.search(r"\btest\b", command) and (not result or re.search(ALL_WELL, result))
+    measured = re.search(BENCHMARK, command) or re.search(MEASURED, result)
+    return bool(is_quiet_test or measured) and not re.search(GAVE_UP, result)
 
 
 def purpose_of(tool: str, command: str) -> Purpose:
     """One of TOOL_WORDS; "script" for a shell command that writes; or "run" for all the rest."""
     # A tool with many uses names the one it wants in its arguments.
     action = re.search(r'"(?:action|command)": ?"(\w+)"', command)
-    for name in (action[1] if action else "", tool[-100:]):
-        words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)}
-        for purpose, known in TOOL_WORDS:
-            if words.intersection(known.split()):
-                return purpose
+    if named := (action and purpose_named(action[1][:100])) or purpose_named(tool[-100:]):
+        return named
     if wrapped := re.match(r'\{.*?"(?:command|cmd)": ?"((?:[^"\\]|\\.)*)', command):
         command = wrapped[1].replace('\\"', '"').replace("\\n", "\n")
     bare = re.sub(r"""'[^']*'|"[^"]*\"""", "''", command)
@@ -726,6 +851,12 @@ def purpose_of(tool: str, command: str) -> Purpose:
     return "read" if reads else "run"
 
 
+@lru_cache(256)
+def purpose_named(name: str) -> Purpose | None:
+    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)}
+    return next((purpose for purpose, known in TOOL_WORDS if words & set(known.split())), None)
+
+
 def kind_of(event: Event, failed: bool, command: str, result: str) -> Kind:
     """A call's purpose, unless its result shows a rate limit or something still under way."""
     for kind in DECLARED_KINDS:
@@ -733,17 +864,19 @@ def kind_of(event: Event, failed: bool, command: str, result: str) -> Kind:
             return kind
     if not (failed or command or (event["tool_name"] and result)):
         return "note"
+    purpose = purpose_of(event["tool_name"], command)
+    reads_source = purpose == "read" and re.search(SOURCE_FILE, command)
+    if not failed and (reads_source or purpose in ("change", "script", "think")):
+        return purpose
     # A failing test may mention 429 or "pending", and is a failing test all the same.
     mistake = re.search(MISTAKE, result)
     broken = mistake or event["event_type"] == "test_failure" or re.search(BROKEN_CODE, result)
     raised = result[-200:] if "Traceback" in result and not mistake else ""
     complaint = f"{event['error_kind'][:200]} {raised if broken else result}"
-    if failed and re.search(RATE_LIMIT, complaint):
-        return "rate_limit"
-    purpose = purpose_of(event["tool_name"], command)
+    if event["event_type"] == "rate_limit" or (failed and re.search(RATE_LIMIT, complaint)):
+        return "run" if is_spent(event["message"]) else "rate_limit"
     if purpose == "wait":
         return "run" if broken and re.search(SHELL_WAIT, command) else "wait"
-    reads_source = purpose == "read" and re.search(SOURCE_FILE, command)
     if purpose == "read" and not reads_source and re.search(LOG, command):
         return "wait"  # whatever the log says
     if broken or reads_source or purpose not in ("read", "run"):
@@ -751,6 +884,21 @@ def kind_of(event: Event, failed: bool, command: str, result: str) -> Kind:
     hinted = len(event["message"]) < 1000 and re.search(MAYBE_GOING, result)
     going = (hinted and not re.search(GAVE_UP, result)) or re.search(STILL_GOING, result)
     return "wait" if going else purpose
+
+
+def is_spent(message: str) -> bool:
+    """Whether a limit is a quota that no short wait will lift."""
+    message = shorten(message, 2000)
+    is_brief = re.search(BRIEF_LIMIT, message) or 0 <= retry_after(message) < 3600
+    return not is_brief and bool(re.search(SPENT_QUOTA, message))
+
+
+def retry_after(message: str) -> int:
+    """The seconds that a service asks for, or -1."""
+    if not (asked := re.search(RETRY_AFTER, shorten(message, 8000))):
+        return -1
+    unit = 0.001 if asked[2] else 60 if asked[3] else 3600 if asked[4] else 1
+    return int(float(asked[1]) * unit + 0.999)
 
 
 def call_of(event: Event) -> str:
@@ -777,7 +925,7 @@ def has_failed(event: Event) -> bool:
 # scans or looks a bounded way ahead, which keeps matching linear in the text.
 
 COLOUR = r"\x1b\[[0-9;?]{0,40}[A-Za-z]"
-NOISE = r"""(?ax) \b(?=\w)(?:
+NOISE = r"""(?ax) \b(?=[0-9a-fA-FlpPrRsStTz])(?:  # For speed: what a branch can start with.
     (?=\d)(?: \d{4}[-/]\d\d[-/]\d\d(?:T[\d:.]+)? | \d\d?:\d\d:\d\d(?:[.,]\d+)?  # dates, times
       | 1\d{9,12}\b | (?<=\w\[)\d{3,7}\]:                       # Unix times, sshd[4100]:
       | (?:\d{1,9}(?:\.\d{1,20})?\ ?(?:[nuµm]?s|m|h|(?:milli)?sec(?:ond)?s?|min(?:ute)?s?)){1,3}\b
@@ -787,7 +935,8 @@ NOISE = r"""(?ax) \b(?=\w)(?:
   | (?i:process)\ \d{3,} | (?i:duration|elapsed|took)\w{0,8}\W{1,4}[\d.]+
   | (?:tmp|Temp|folders/[\w/]{1,60}/T)[/\\]{1,4}                # a temporary path,
     (?:tmp|(?![a-z_-]{1,40}\d{0,3}\.[a-z]{1,4}\b))[\w.-]+       # unless a person could name it
-  | pytest-\d+ | line\ \d+,\ in\b )  # An edit shifts the line numbers in a traceback."""
+  | pytest-\d+ | line\ \d+,\ in\b    # An edit shifts a traceback's line numbers,
+  | (?:ba|z)?sh:\ (?:\w+\ )?\d+: )  # and a shell counts its lines."""
 # What says what went wrong, the surest sign first.
 DIAGNOSES = [
     r"(?:Error|Exception|(?i:\b(?:error|fatal|panic)))\b[^:]{0,12}: +\S|^E {2,}\S",
@@ -795,36 +944,38 @@ DIAGNOSES = [
     r"(?i)\b(?:fail|err|assert)",
 ]
 
-# A secret is known by the name before it, by its place, or by its looks. Each pattern's first
-# group is what stays. The text is only an excerpt, so when in doubt, mask.
-SECRET_WORD = r"pass(?:word|wd|phrase)|pwd|secret|token|credential|creds|auth|cookie|key|session"
-SECRET_NAME = rf"""(?!(?-i:PASS:))
-    (?:(?:{SECRET_WORD}|authorization)(?:(?<!token)s|id)? | (?<![a-z])(?:pw|sig|pin|dsn)
-      | pass | signature) (?-i:(?![a-z]|Error|Exception)) [\w.-]{{0,40}}+"""
+# A secret is known by the name before it, by its place, or by its looks. The text is only an
+# excerpt, so when in doubt, mask. First each telling name is marked, with a \0 after it.
+SECRET_NAME = r"""(?aix) (?<!---\ )
+    (?: (?:pass(?:word|wd|phrase|code)|pwd|secret|credential|cred|auth|cookie|key|session)(?:s|id)?
+      | pass | token | authorization | signature | (?<![a-z](?<!\\n))(?:pw|si[gd]|pin|dsn|jwt) )
+    (?-i:(?![a-z]|Error|Exception)) [\w.-]{0,40}"""
 QUOTED = r"""(?: \\"(?:[^\\\n]|\\(?!"))* | "{3}[^"]* | "(?:[^"\\\n]|\\.)*"? | '[^'\n]*'? )"""
-WORD = rf"""(?:[a-z]?{QUOTED}|[^\s"']+)"""
+WORD = rf"""(?:[^\w\s"']{{1,3}}[ \t]++)? (?:[bfr]?{QUOTED}|[^\s"']+)"""  # and any sign before it
+BEFORE_A_WORD = r"""\0 [\\"'\]]{0,4} (?: [ \t]*+ [:?]?=[=>]? [ \t]*+ (?![(\[{])  # NAME = x
+    | (?<=["']), \s*+ (?=\\?["'](?![\w-]+\\?":))                # define("NAME", "x")
+    | (?:\\[nr]|\W){1,20}+ value \W{1,6}? (?=[\w"'])            # key="NAME" value="x"
+    | \ (?:is|to):?\ | [ \t]++ (?=\\?["']|[a-z]*+[^\sa-z]*\d) ) # NAME is x, NAME 'x', NAME x1
+  | (?:_|\B-|\\n-) [\w.-]{1,60}+ \0 [ \t]++ (?!-\w|--)          # --NAME x, a_NAME x
+"""
+BEFORE_A_LINE = r"""\0 [\\"'\]]{0,4} [ \t]*+
+    (?: :(?!:) \s*+ (?:[|>]-?\s++)? | =\ ?(?=[(\[{]) | > | \((?=\\?["']) )"""  # NAME: x, <NAME>x
+PASSWORD_TAKERS = "login|mysql|mariadb|mongo|sqlcmd|redis-cli|sshpass|zip|ldap"
+LEADS = "bearer|basic|password|passwd|identified by|securestring"
+TOKEN_PREFIXES = r"[spr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox.-|hf_|npm_(?!config)|pypi-|A[KS]IA"
+TOKEN_PREFIXES += r"|AIza|ya29\.|eyJ"
 SECRETS = [
-    r"(?s)()-----BEGIN[A-Z ]{0,30}PRIVATE KEY.*?(?:-----END[A-Z ]{0,40}-----|\Z)",
-    rf"""(?ix) ( {SECRET_NAME} [\\"'\]]{{0,4}} (?:                  # a name, and then
-        [ \t]*+ (?::\ ?\w+\ ?)? [:?]?=[=>]? [ \t]*+ (?![(\[{{])     # = a word
-      | (?<=["']), \s*+ (?=\\?["'](?![\w-]+\\?":))                 # ("NAME", "a word")
-      | (?:\\[nr]|\W){{1,20}}+ value \W{{1,6}}? (?=[\w"'])                    # its value: a word
-      | \ (?:is|to):?\ | [ \t]++ (?=\\?["']|[a-z]*+[^\sa-z]*\d) )) {WORD}""",
-    rf"""(?ix) ( {SECRET_NAME} [\\"'\]]{{0,4}} [ \t]*+              # a name, and then
-        (?: :(?!:) \s*+ (?:[|>]-?\s++)? | =\ ?(?=[(\[{{]) | > | \((?=\\?["']) ))
-        (?: {QUOTED} | [^\n]+ )                                    # the rest of the line""",
-    rf"""(?ix) ( (?: (?<!\S)-{{1,2}}[\w-]{{0,40}}? | _ ) {SECRET_NAME} [ \t]++ (?!-)  # a flag
-      | (?:bearer|password|passwd|identified\ by|basic(?=\ \S{{12}})|ConvertTo-SecureString)\ ++
-      | \ (?:-u\ ?|--user[ =])["']?[\w.@-]{{0,60}}:
-      | \b(?:login|mysql\w*|mariadb|mongo\w*|sqlcmd|redis-cli|sshpass|(?:un|7)?zip|ldap\w+)\b
-        [^\n|;]{{0,200}}?\ -[paw]\ ?(?!-)
-      | \b(?:echo|printf)\ (?=[^\n|]{{1,200}}\|[^\n|]{{0,200}}(?:pass|login|token|secret|sudo\ -S))
-      ) {WORD}""",
-    r"(://(?:[^\s/:@]{0,100}:)?)[^\s/]{1,200}(?=@)",  # in a URL
-    r"""(?x) () (?: (?:\b|(?<=\\n)) (?:[spr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_
-        |npm_(?!config)|pypi-|A[KS]IA|AIza|ya29\.|eyJ) [\w.-]{16,}  # a well-known prefix
-      | (?<![A-Za-z0-9]) (?=(?:[A-Za-z]*+\d++){3}|[A-Za-z0-9+/]{60}(?<=\w)) (?=\d*+[A-Za-z])
-        [A-Za-z0-9]{16}[\w+/=-]* )                                  # it looks random""",
+    # words without which the row is not even compiled; what stays; what is masked
+    ("private key", "", r"-----BEGIN[A-Z ]{0,30}PRIVATE\ KEY(?s:.*?)(?:-----END[A-Z ]*-----|\Z)"),
+    ("\0", BEFORE_A_WORD, WORD),
+    ("\0", BEFORE_A_LINE, rf"{QUOTED}|[^\n]+"),
+    (LEADS, rf"(?i-x:{LEADS})\0?\ ++", WORD),
+    (" -u| --user", r"""\ (?:-u\ ?|--user[ =])["']?[\w.@-]{0,60}:""", WORD),
+    (PASSWORD_TAKERS, rf"(?:{PASSWORD_TAKERS})[^\n|;]{{0,200}}?\ -[pPaw]\ ?(?!-)", WORD),
+    ("echo|printf", r"(?:echo|printf)\ (?=[^\n|]{1,200}\|[^\n|]{0,200}(?:\0|login|sudo))", WORD),
+    ("@", r"://(?:[^\s/:@]{0,100}:)?|\w:(?!//)", r"[^\s/]{1,200}(?=@)"),
+    ("", r"\b|\\n", rf"(?:{TOKEN_PREFIXES})[\w.\0-]{{16,}}"),
+    ("", r"(?<![^\W_])", r"(?=(?:[A-Za-z]*+\d++){3}|[^\W_]{60})(?!\d++\b)[^\W_]{16}[\w+/=\0-]*"),
 ]
 
 
@@ -834,7 +985,7 @@ def digest(*parts: object) -> str:
 
 def denoise(text: str) -> str:
     """Remove what differs between two runs of the same thing. "12 failed" keeps its 12."""
-    return " ".join(re.sub(NOISE, "#", re.sub(COLOUR, "", text)).split())
+    return re.sub(NOISE, "#", re.sub(COLOUR, "", text))
 
 
 def shorten(text: str, size: int) -> str:
@@ -846,9 +997,16 @@ def shorten(text: str, size: int) -> str:
 def excerpt(text: str, size: int = 300) -> str:
     """All that is ever stored or echoed. Masking comes before the cut, which could hide a name."""
     text = re.sub(COLOUR, "", shorten(text, size + 8000))
-    for pattern in SECRETS if text else []:
-        text = re.sub(pattern, r"\1[masked]", text)
-    return shorten(text, size)
+    return shorten(mask(text), size) if text else ""
+
+
+def mask(text: str) -> str:
+    text = re.sub(SECRET_NAME, "\\g<0>\0", text)
+    lowered = text.lower()
+    for hints, before, secret in SECRETS:
+        if any(hint in lowered for hint in hints.split("|")):
+            text = re.sub(f"(?ax)({before})(?:{secret})", r"\1[masked]", text)
+    return text.replace("\0", "")
 
 
 def telling_part(result: str) -> str:
@@ -904,24 +1062,23 @@ CHECKPOINT: Spec = {
 }
 
 
-# Cline, Gemini CLI, n8n, Letta and OpenHands add these to every call.
-ADDED_BY_CLIENTS = ["task_progress", "wait_for_previous", "toolCallId", "sessionId", "chatInput"]
-ADDED_BY_CLIENTS += ["action", "request_heartbeat", "inner_thoughts", "security_risk"]
-
-
-def means_absent(name: str, value: Any) -> bool:
-    """Models that must fill every field write "null" for a name that they do not have."""
-    word = value[:20].strip().lower() if isinstance(value, str) else ""
-    if name == "signature":
-        return value is None or word in ("null", "none", "nil", "undefined", "n/a", "unknown", "-")
-    return value is None or (name in IDS and word == "null")
+# Cline, Gemini CLI, n8n, Letta and OpenHands add these to every call, by themselves.
+CLIENT_KEYS = {"task_progress", "wait_for_previous", "toolCallId", "chatInput"}
+CLIENT_KEYS |= {"request_heartbeat", "inner_thoughts", "security_risk"}
+N8N_KEYS = {"sessionId", "action"}  # Without n8n's other keys beside them, these are mistakes.
+# What a model that must fill every field writes for a name that it does not have.
+NULL_WORDS = {"agent_id": ["null"], "run_id": ["null"]}
+NULL_WORDS["signature"] = ["null", "none", "nil", "undefined", "n/a", "unknown", "-"]
 
 
 def check_arguments(given: Mapping[str, Any], spec: Spec) -> Any:
     """Fill in the defaults, and refuse by name whatever is misspelt or ill-typed."""
     arguments = {name: default for name, (default, _) in spec.items()}
+    from_n8n = "toolCallId" in given or "chatInput" in given
     for name, value in given.items():
-        if name in ADDED_BY_CLIENTS or name.startswith("_") or means_absent(name, value):
+        if name in CLIENT_KEYS or (from_n8n and name in N8N_KEYS) or value is None:
+            continue
+        if name in NULL_WORDS and str(value).strip().lower() in NULL_WORDS[name]:
             continue
         try:
             if name not in spec:
@@ -936,18 +1093,18 @@ def check_arguments(given: Mapping[str, Any], spec: Spec) -> Any:
 
 def convert(value: Any, default: Any, longest: int) -> Any:
     """Give a value the type of its default. Models often quote booleans and numbers."""
-    word = str(value)[:99].strip().lower() if isinstance(value, str | int | float) else ""
+    if isinstance(default, str):
+        if not isinstance(value, str) or len(value) > longest:
+            raise ValueError(f"must be text of at most {longest:,} characters")
+        return value.encode(errors="replace").decode()  # SQLite and the SDK choke on surrogates.
+    word = str(value)[:99].strip().lower()
     if isinstance(default, bool):
         if word not in ("true", "false", "1", "0"):
             raise ValueError("must be true or false")
         return word in ("true", "1")
-    if isinstance(default, int):
-        if not re.fullmatch(r"[0-9]+(\.0{1,2})?", word) or float(word) > MAX_NUMBER:
-            raise ValueError(f"must be a whole number from 0 to {MAX_NUMBER:,}")
-        return int(float(word))
-    if not isinstance(value, str) or len(value) > longest:
-        raise ValueError(f"must be text of at most {longest:,} characters")
-    return value.encode(errors="replace").decode()  # SQLite and the SDK choke on surrogates.
+    if not re.fullmatch(r"[0-9]+(\.0{1,2})?", word) or float(word) > MAX_NUMBER:
+        raise ValueError(f"must be a whole number from 0 to {MAX_NUMBER:,}")
+    return int(float(word))
 
 
 # ---- 6. The store -------------------------------------------------------------------------------
@@ -1084,8 +1241,11 @@ def from_format_1(old: JsonObject) -> Any:
         call: {"results": results.replace("!", "").split(), "error": results.endswith("!")}
         for call, results in old["calls"].items()
     }
-    for loop, tallies in old["tallies"].items():
-        run["tallies"][loop] = {key.rstrip("!"): tally for key, tally in tallies.items()}
+    run["tallies"] = {
+        loop: {key.rstrip("!"): tally for key, tally in old["tallies"].get(loop, {}).items()}
+        for loop in LOOPS
+    }
+    run["last_miss"] = list(map(digest, old["last_miss"]))
     return run
 
 
@@ -1116,15 +1276,20 @@ def save_run(db: sqlite3.Connection, run: Run) -> None:
     db.execute(f"UPDATE runs SET state = :state WHERE {SAME_RUN}", {**ids_of(run), "state": state})
 
 
+@contextmanager
+def changing(ids: Ids, patience: int = 10) -> Iterator[tuple[sqlite3.Connection, Run]]:
+    with store(write=True, patience=patience) as db:
+        run = load_run(db, ids)
+        yield db, run
+        save_run(db, run)
+
+
 def record(event: Event) -> tuple[int, Run, JsonObject]:
     """Judge and store one event. Return its id, the run, and the advice that stood before."""
     observed = observe(event)  # The slow work comes before the lock.
-    with store(write=True) as db:
-        run = load_run(db, event)
+    with changing(event) as (db, run):
         before = recovery_of(run)
-        event_id = append_event(db, run, event, observed)
-        save_run(db, run)
-    return event_id, run, before
+        return append_event(db, run, event, observed), run, before
 
 
 def read_run(ids: Ids, patience: int = 10) -> Run:
@@ -1356,7 +1521,7 @@ def serve() -> None:
         anyio.run(run)
 
 
-# ---- 8. The hook ------------------------------------------------------------------------------
+# ---- 8. The hook --------------------------------------------------------------------------------
 
 HOOK_PATIENCE = 5  # seconds to wait for the store: dozens of parallel calls queue for it
 REMIND_EVERY = 5  # events, while the same advice lasts
@@ -1603,15 +1768,15 @@ def after_calls(client: Client, ids: Ids, payload: JsonObject) -> Reaction:
     if not calls:
         return {}
     due = False
-    with store(write=True, patience=HOOK_PATIENCE) as db:
-        run, subagents = load_run(db, ids), newly_blocked_subagents(db, ids)
-        was_blocked = run["status"] == "blocked"
+    with changing(ids, HOOK_PATIENCE) as (db, run):
+        subagents, was_blocked = newly_blocked_subagents(db, ids), run["status"] == "blocked"
         for call_id, event, observed in calls:
             if call_id not in run["call_ids"]:
                 run["call_ids"] = [*run["call_ids"], *filter(None, [call_id])][-MEMORY:]
                 append_event(db, run, event, observed)
                 due = due or run["advice_age"] % REMIND_EVERY == 0
-        save_run(db, run)
+        if is_batch:  # Here the client says where a round ends, which beats any guess by time.
+            run["this_round"] = []
     advice = advice_text(client, run, payload) if due and is_worth_telling(run) else ""
     return {
         "to_model": f"{advice}\n{word_of(subagents)}".strip(),
@@ -1624,10 +1789,10 @@ def on_prompt(client: Client, ids: Ids, payload: JsonObject) -> Reaction:
     """If it is a person's, start afresh, in any blocked subagent too. The words are not kept."""
     if payload.get("agent_id"):  # A subagent's brief.
         return {}
-    with store(write=True, patience=HOOK_PATIENCE) as db:
+    with changing(ids, HOOK_PATIENCE) as (db, run):
         if re.match(r"\s*<[\w-]*notification\b", text_of(payload.get("prompt"))):
             return {"to_model": word_of(newly_blocked_subagents(db, ids))}
-        run, sent = load_run(db, ids), payload.get("timestamp") or now()
+        sent = payload.get("timestamp") or now()
         if any(abs(seconds_between(end, sent) or 0) < RETRY_SECONDS for end in run["turn_ended"]):
             return {}
         subagents = [load_run(db, found) for found in find_runs(db, SUBAGENTS, ids)]
@@ -1642,14 +1807,18 @@ def on_start(client: Client, ids: Ids, payload: JsonObject) -> Reaction:
     """Hand the last checkpoint back to a session that was resumed or compacted."""
     if payload.get("source") in ("startup", "clear"):
         return {}
-    checkpoint = mark_turn(client, ids, ended=[])["last_checkpoint"] or {}
+    with changing(ids, HOOK_PATIENCE) as (_, run):
+        run.update({"turn_ended": [], "lines_seen": ""})  # The model may have to read things anew.
+    checkpoint = run["last_checkpoint"] or {}
     lines = [f"{name}: {quote(text)}" for name in CHECKPOINT if (text := checkpoint.get(name))]
     text = "\n".join(["need-coffee kept your last checkpoint, quoted here:", *lines])
     return {"to_model": text} if lines else {}
 
 
 def on_end(client: Client, ids: Ids, payload: JsonObject) -> Reaction:
-    run = mark_turn(client, ids, ended=[payload.get("timestamp") or now(), now()])
+    with changing(ids, HOOK_PATIENCE) as (_, run):
+        if client["retry_is_a_prompt"]:  # Only its speed will tell it from a person's.
+            run["turn_ended"] = [payload.get("timestamp") or now(), now()]
     return {"to_person": line_if_blocked(run)}
 
 
@@ -1661,17 +1830,6 @@ REACTIONS = {
     "start": on_start,
     "end": on_end,
 }
-
-
-def mark_turn(client: Client, ids: Ids, ended: list[str]) -> Run:
-    """Note when a turn ended, where only its speed tells a stop hook's retry from a person."""
-    if not client["retry_is_a_prompt"]:
-        return read_run(ids, HOOK_PATIENCE)
-    with store(write=True, patience=HOOK_PATIENCE) as db:
-        run = load_run(db, ids)
-        run["turn_ended"] = ended
-        save_run(db, run)
-    return run
 
 
 def call_in(ids: Ids, report: JsonObject) -> Event:
@@ -1749,7 +1907,7 @@ def line_if_blocked(run: Run) -> str:
     return line if run["status"] == "blocked" else ""
 
 
-# ---- 9. The installer -------------------------------------------------------------------------
+# ---- 9. The installer ---------------------------------------------------------------------------
 # Each file is brought to a Setup, whatever of ours it held. To uninstall is to set up NOTHING.
 
 SERVER = "need-coffee"
@@ -1767,7 +1925,8 @@ def hook_command(name: str, flags: list[str]) -> str:
     # Importing this file, unlike running it, uses cached bytecode, and does not end in the
     # blocking exit status 2 should the file go missing. -IS: no package is looked for.
     folder, file = os.path.split(os.path.abspath(__file__))
-    code = "import sys; sys.path.append(sys.argv.pop(1)); __import__(sys.argv.pop(1)).main()"
+    code = "import os, sys; sys.path.append(sys.argv.pop(1)); __import__(sys.argv.pop(1)).main()"
+    code += "; os._exit(0)"  # All is written by then, and a tidy exit takes a twentieth longer.
     module = re.fullmatch(r"([^.]+)\.py", file)
     start = ["-c", code, folder, module[1]] if module else [os.path.join(folder, file)]
     words = [sys.executable, "-IS", *start, "hook", "--client", name, *flags]
@@ -2289,8 +2448,9 @@ def main() -> None:
     """Run the command line."""
     arguments = sys.argv[1:]
     if arguments[:1] == ["hook"] and not {"-h", "--help"}.intersection(arguments):
+        gc.disable()  # Collecting garbage, now or on the way out, only keeps the agent waiting.
         hook(arguments[1:])
-        return gc.freeze()  # Collecting garbage on the way out would only keep the agent waiting.
+        return gc.freeze()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A Windows pipe cannot encode every character.
         sys.stdout.reconfigure(errors="backslashreplace")
     options = parse_command(arguments)

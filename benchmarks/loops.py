@@ -1,9 +1,10 @@
-"""How often need_coffee raises an alarm in recorded runs, by how each run ended.
+"""How often need_coffee raises an alarm in recorded runs and conversations.
 
-    python benchmarks/loops.py DIR
+    python benchmarks/loops.py DIR [DIR ...] [--alarms]
 
-DIR holds *.jsonl or *.jsonl.gz files with one run a line: {"id", "outcome", "events"}. Each
-event is the arguments of coffee_report_event. The answers come from the real `replay` command.
+Each DIR holds *.jsonl or *.jsonl.gz files with one run a line: {"id", "outcome", "events"}. The
+outcome is solved, failed, exhausted or, for a conversation, unknown. Each event is the arguments
+of coffee_report_event, with created_at if known. The answers come from the real `replay` command.
 """
 
 import argparse
@@ -41,36 +42,89 @@ def replay(runs):
     return seconds
 
 
+def is_alarm(answer):
+    return answer["severity"] in ("high", "critical")
+
+
+def calls_of(run):
+    """The answers to a run's calls, without those to the person's turns."""
+    pairs = zip(run["events"], run["answers"], strict=True)
+    return [answer for event, answer in pairs if event.get("event_type") != "user_message"]
+
+
+def alarms_in(answers):
+    """Where each alarm begins. It is one alarm for as long as it stands."""
+    standing = [False, *map(is_alarm, answers)]
+    return [n for n in range(len(answers)) if standing[n + 1] and not standing[n]]
+
+
 def share(flags):
     return f"{sum(flags)}/{len(flags)}, {sum(flags) / len(flags):.1%}" if flags else "none"
 
 
-def print_row(name, runs):
-    def ended(outcome):
-        return [run["answers"] for run in runs if run["outcome"] == outcome]
+def asks_human(runs):
+    return share([any(answer["action"] == "ask_human" for answer in run) for run in runs])
 
-    cells = [
-        share([any(a["severity"] in ("high", "critical") for a in run) for run in ended(outcome)])
+
+def after_first_alarm(runs):
+    """Of the calls in the runs with an alarm, those that heeding it could have saved."""
+    stuck = [(run, alarms[0]) for run in runs if (alarms := alarms_in(run))]
+    return share([n > first for run, first in stuck for n in range(len(run))])
+
+
+def by_outcome(runs):
+    exhausted, failed, solved = (
+        [calls_of(run) for run in runs if run["outcome"] == outcome]
         for outcome in ("exhausted", "failed", "solved")
-    ]
-    left_alone = share([a["action"] == "continue" for run in ended("solved") for a in run])
-    print("|", " | ".join([name, *cells, left_alone]), "|")
+    )
+    return {
+        "alarm, exhausted": share([any(map(is_alarm, run)) for run in exhausted]),
+        "alarm, failed": share([any(map(is_alarm, run)) for run in failed]),
+        "alarm, solved": share([any(map(is_alarm, run)) for run in solved]),
+        "`ask_human`, solved": asks_human(solved),
+        "calls after the first alarm, exhausted": after_first_alarm(exhausted),
+    }
+
+
+def by_call(conversations):
+    runs = list(map(calls_of, conversations))
+    calls, alarms = sum(map(len, runs)), sum(len(alarms_in(run)) for run in runs)
+    return {
+        "calls": f"{calls:,}",
+        "alarms": str(alarms),
+        "per 1,000 calls": f"{1000 * alarms / max(calls, 1):.2f}",
+        "`ask_human`": asks_human(runs),
+        "calls after the first alarm": after_first_alarm(runs),
+    }
+
+
+def print_table(title, runs, measure):
+    columns = [title, *measure(runs)]
+    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    for source in ["all", *sorted({run["source"] for run in runs})]:
+        cells = measure([run for run in runs if source in ("all", run["source"])])
+        print("|", " | ".join([source, *cells.values()]), "|")
+    print()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path, metavar="DIR")
-    runs = list(read_runs(parser.parse_args().folder))
-    if not runs:
-        parser.error("DIR has no runs in *.jsonl or *.jsonl.gz files")
-    seconds = replay(runs)
-    print("| runs | alarm, exhausted | alarm, failed | alarm, solved | `continue`, solved |")
-    print("|---|---|---|---|---|")
-    print_row("all", runs)
-    for source in sorted({run["source"] for run in runs}):
-        print_row(source, [run for run in runs if run["source"] == source])
-    events = sum(len(run["answers"]) for run in runs)
-    print(f"\n{events:,} events in {seconds:.1f} s: {events / seconds:,.0f} a second")
+    parser.add_argument("folders", type=Path, nargs="+", metavar="DIR")
+    parser.add_argument("--alarms", action="store_true", help="list every alarm, to be read")
+    options = parser.parse_args()
+    for folder in options.folders:
+        if not (runs := list(read_runs(folder))):
+            parser.error(f"{folder} has no runs in *.jsonl or *.jsonl.gz files")
+        seconds = replay(runs)
+        if ended := [run for run in runs if run["outcome"] != "unknown"]:
+            print_table("runs", ended, by_outcome)
+        if conversations := [run for run in runs if run["outcome"] == "unknown"]:
+            print_table("conversations", conversations, by_call)
+        for run in runs if options.alarms else []:
+            for n in alarms_in(run["answers"]):
+                print(f"{run['id']}, event {n + 1}: {run['answers'][n]['reason']}")
+        events = sum(len(run["answers"]) for run in runs)
+        print(f"{events:,} events in {seconds:.1f} s: {events / seconds:,.0f} a second\n")
 
 
 if __name__ == "__main__":

@@ -102,7 +102,7 @@ def configured_hook():
 
 
 def hooks(rounds):
-    commands = HOOKS | {"as `config` prints it": configured_hook()}
+    commands = HOOKS | {"as installed": configured_hook()}
     times = {name: [] for name in commands}
     env = os.environ | {"AGENT_NEED_COFFEE_DB": "large.sqlite3"}
     with closing(sqlite3.connect("large.sqlite3")) as db:
@@ -114,6 +114,7 @@ def hooks(rounds):
                     "hook_event_name": "PostToolUseFailure",
                     "tool_name": "Bash",
                     "tool_input": {"command": "pytest -q"},
+                    "tool_use_id": f"{name} {number}",
                     "error": f"Exit code 1\n{number} failed in 0.31s ({name})",
                 }
                 data, started = json.dumps(payload).encode(), time.perf_counter()

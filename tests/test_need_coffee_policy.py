@@ -1,6 +1,7 @@
 """The policy, through the real `replay`. Each answer is written as one character."""
 
 import json
+import re
 from datetime import datetime, timedelta
 
 import pytest
@@ -32,6 +33,12 @@ def read(n):
     return ok("Read", f"src/mod_{n}.rs", f"fn part_{n}() {{}}")
 
 
+def page(start, count):
+    lines = [f"{n}: verse {n * 7919}" for n in range(start, start + count)]
+    heading = f"Showing {count} lines from {start}"
+    return ok("view", json.dumps({"from": start, "count": count}), "\n".join([heading, *lines]))
+
+
 def rounds(count, make):
     return [event for n in range(count) for event in make(n)]
 
@@ -56,6 +63,10 @@ CASES = {
         [failed("sh", f"try {n}", f"wording {n}", signature="no-db") for n in range(5)],
         ".sCCH",
     ),
+    "null is no signature": (
+        [failed("sh", f"./t{n}", f"{n}?", signature="null") for n in range(5)],
+        "..sss",
+    ),
     "a type can mean failure": ([{"event_type": "model_error"}] * 3, ".sC"),
     "letter case is no disguise": (
         [{"event_type": "Tool_Error ", "tool_name": name} for name in ("sh", "Sh", " SH")],
@@ -66,13 +77,13 @@ CASES = {
         "." * 127 + "c" + "." * 172 + ".sCCH",
     ),
     "a cycle of two": ([read(1), read(2)] * 5, "....CCCCHH"),
-    "a cycle of fifteen": ([read(n) for n in range(15)] * 3, "." * 30 + "C" * 15),
+    "a cycle of fifteen": ([read(n) for n in range(15)] * 3, "." * 22 + "C" * 8 + "H" * 15),
     "an edit and its undoing": ([edit(1), edit(2)] * 4, "." * 5 + "CCC"),
     "one error, new spellings": (
         [failed("sh", f"node --flag{n} a.js", "Cannot find module 'x'") for n in range(6)],
         "..sCCH",
     ),
-    "edits that change nothing": (rounds(7, lambda n: [edit(n), BUILD]), "." * 9 + "C.C.H"),
+    "edits that change nothing": (rounds(7, lambda n: [edit(n), BUILD]), "." * 9 + "C.C.C"),
     "edits that leave a script's output alone": (
         rounds(5, lambda n: [edit(n), ok("sh", "python repro.py", "got 3, wanted 4")]),
         "." * 9 + "C",
@@ -91,7 +102,108 @@ CASES = {
     ),
     "reading is not progress": (rounds(3, lambda n: [BUILD, read(n)]), "..s.CC"),
     "nor is planning": (rounds(3, lambda n: [ok("TodoWrite", str(n)), BUILD]), "...s.C"),
+    "a shell that counts its lines": noisy("bash: line {}: cd: app: not a directory", 4, 9, 15),
+    "a program that no edit will bring": (
+        rounds(
+            6, lambda n: [edit(n), failed("sh", f"ruby t{n}.rb", "zsh: command not found: ruby")]
+        ),
+        "." * 7 + "C.C.C",
+    ),
+    "changes and one error, in one command": (
+        [failed("sh", f"sed -i s/a/{n}/ a.c && make", "a.c is broken") for n in range(8)],
+        "..sCCCCC",
+    ),
+    "an error that quotes its command": (
+        [
+            failed(
+                "sh", json.dumps({"command": f"rm -{flags} /"}), f"Policy forbids 'rm -{flags} /'"
+            )
+            for flags in ("r", "rf", "fr", "Rf")
+        ],
+        "..sC",
+    ),
+    "an error in German, with no exit code": (
+        [ok("sh", f"gradle --{word}", "Fehler: kein Projekt gefunden") for word in "abcdef"],
+        ".....C",
+    ),
+    # Nothing new
+    "windows on one page": (
+        [page(0, 30), *(page(n, 5 + n % 3) for n in range(16))],
+        "." * 8 + "C" * 8 + "H",
+    ),
+    "a growing command": (
+        [ok("sh", "npm ls; " * n, "app\nleft-pad\n" * n) for n in range(1, 10)],
+        "." * 8 + "C",
+    ),
+    "numbered echoes": (
+        [ok("sh", f"printf 'tick {n}'", f"tick {n}") for n in range(8)],
+        ".......C",
+    ),
+    "goodbyes": (
+        [
+            ok(
+                "finish",
+                json.dumps({"state": "done", "note": f"It is {word}"}),
+                f"Got: It is {word}",
+            )
+            for word in ("ready", "over", "sent", "shipped", "whole", "settled", "up", "made", "in")
+        ],
+        "." * 8 + "C",
+    ),
+    "one thought, renumbered": (
+        [ok("think", f"Step {n}: answer now", f"{n + 7} thoughts kept") for n in range(9)],
+        "." * 8 + "C",
+    ),
+    "waiting does not hide it": (
+        [page(0, 30), *rounds(8, lambda n: [page(n, 5), ok("wait", str(n))])],
+        "." * 15 + "CC",
+    ),
+    "paging": ([page(5 * n, 5) for n in range(30)], "." * 30),
+    "one new line is enough": ([page(0, 5 + n) for n in range(10)], "." * 10),
+    "thoughts that differ": ([ok("think", f"Consider {c}") for c in "abcdefghijkl"], "." * 12),
+    "one action on many things": (
+        [ok("notify", json.dumps({"to": f"user{n}@example.com"}), "Sent.") for n in range(20)]
+        + [ok("sh", f"gh issue close {n}", f"Closed issue #{n}") for n in range(20)],
+        "." * 40,
+    ),
+    "many searches that rightly find nothing": (
+        [ok("Grep", f"old_{n}", "No matches found") for n in range(12)]
+        + [ok("sh", f"rg old_{n}", "(Bash completed with no output)") for n in range(12)],
+        "." * 24,
+    ),
+    "reading again after a break": (
+        [page(0, 99), BREAK, *(page(9 * n, 9) for n in range(9))],
+        "." * 11,
+    ),
+    # Rounds
+    "one mistake in a batch": (
+        every(0.1, [failed("db", f"count t{n}", "measure is required") for n in range(9)]),
+        ".." + "s" * 7,
+    ),
+    "the same mistake in batch after batch": (
+        [
+            failed(
+                "db", f"count t{n}{m}", "measure is required", created_at=f"2026-03-01T10:0{n}:00"
+            )
+            for n in range(4)
+            for m in range(2)
+        ],
+        "..ssssCC",
+    ),
+    "identical failures in quick succession": (every(0.01, [BUILD] * 5), ".sCCH"),
+    "a quick cycle": (every(0.01, [read(1), read(2)] * 3), "....CC"),
+    "a batch padded with no-ops": (every(0.01, [ok("sh", "true")] * 9), "." * 9),
     # Healthy runs
+    **{
+        f"run again on purpose: {command}": ([ok("sh", command, message)] * 12, "." * 11 + "C")
+        for command, message in [
+            ("pytest tests/lock.py", "1 passed in 0.4s"),
+            ("go test ./lock", "ok  lock 0.2s"),
+            ("make test", ""),
+            ("cargo bench", "parse: 1.2 ms"),
+            ("python measure.py", "median 12.5 ms"),
+        ]
+    },
     "errors that shrink": (
         rounds(12, lambda n: [edit(n), failed("sh", "pytest", f"{12 - n} failed")]),
         "." * 24,
@@ -148,6 +260,15 @@ CASES = {
     # Waiting
     "a rate limit lifts": ([LIMITED, ok("fetch", "GET /orders", "[]")], "b."),
     "a rate limit never lifts": ([LIMITED] * 12, "b" * 11 + "H"),
+    **{
+        message: (every(60, [failed("api", "search", message)] * 3), answers)
+        for message, answers in [
+            ("429: You exceeded your current quota, check your plan and billing", ".sC"),
+            ("Rate limit: daily allowance reached. Try again in 9 hours", ".sC"),
+            ("429: check your plan and billing. Please retry in 34s", "bbb"),
+            ("429 insufficient_quota: 30 requests per minute", "bbb"),
+        ]
+    },
     "not rate limits": (
         [
             failed("gen", "api", "cannot generate", error_kind="generate_failed"),
@@ -297,9 +418,22 @@ def test_what_a_run_remembers_does_not_grow():
     assert late < 1.05 * early
 
 
+def test_what_a_run_remembers_of_results_holds_no_text():
+    *_, run = fold([page(0, 30), failed("Read", "private/diary.txt", "no diary here")])
+    assert not re.search("verse|diary", json.dumps(run))
+
+
+def test_nothing_new_is_noticed_after_more_lines_than_a_run_can_remember():
+    events = [*(page(500 * n, 500) for n in range(50)), *(page(n, 90 - n) for n in range(9))]
+    actions = [run["advice"]["action"] for run in fold(events)]
+    assert actions == ["continue"] * 58 + ["create_checkpoint"]
+
+
 def test_no_text_makes_a_pattern_blow_up(full):
     """A quadratic pattern would take many minutes over these, and the command would be stopped."""
     units = [*"1a /.-:\x1b", "1.", "0x", "tmp/", "pid ", "sk-", "token=", "://a:", "\x1b["]
+    units += ["_key", "-a", "echo ", "login ", "key\\"]
     texts = [unit * ((1_000_000 if full else 200_000) // len(unit)) for unit in units]
     answers = replay(failed("sh", text[:50_000], text) for text in texts)
     assert len(answers) == len(units)
+    assert all(len(need_coffee.excerpt(text)) <= 300 for text in texts)

@@ -91,6 +91,7 @@ def test_a_loop_a_break_and_a_review(client):
 def test_arguments_are_checked_by_name(client):
     wrong = [
         {"sucess": False},
+        {"action": "ran pytest"},
         {
             "task_progres": "",
         },
@@ -109,7 +110,12 @@ def test_arguments_are_checked_by_name(client):
         assert reply["error"] == "invalid_arguments"
         assert reply["message"].startswith(repr(*arguments))
     quoted = {"success": "false", "tokens": "3", "wait_for_previous": True}
-    quoted |= {"task_progress": "- [x] tests", "toolCallId": "c1", "retries": None}
+    quoted |= {
+        "task_progress": "- [x] tests",
+        "toolCallId": "c1",
+        "action": "send",
+        "retries": None,
+    }
     reply = client.call("report_event", **quoted, message="x" * 2_000_000)
     assert (reply["event_id"], reply["state"]["failure_events"]) == (1, 1)
     assert reply["state"]["total_tokens"] == 3
