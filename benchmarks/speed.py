@@ -1,19 +1,22 @@
 """Time coffee_agent beside Theodosia and a do-nothing server, and against its own size.
 
-    python benchmarks/speed.py [--theodosia PYTHON] [rivals] [scale] [queue]
+    python benchmarks/speed.py [--theodosia PYTHON] [--other CHECKOUT] [rivals] [shared] [scale]
 
-PYTHON belongs to an environment that has theodosia==0.9.0. Whatever is compared takes turns, and
-each figure is a median. Stores go in the temporary folder, which should be on a real disk.
+PYTHON belongs to an environment that has theodosia==0.9.0. CHECKOUT is another version of this
+project, to time beside this one. Whatever is compared takes turns, and each figure is a median.
+Stores go in the temporary folder, which should be on a real disk.
 """
 
 import argparse
-import csv
+import http.client
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, ExitStack, suppress
 from pathlib import Path
 from statistics import median
@@ -25,7 +28,6 @@ from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
 import coffee_agent
-import triage_agent
 
 HERE = Path(__file__).parent
 COFFEE = [sys.executable, "-m", "coffee_agent"]
@@ -99,18 +101,105 @@ async def step_times(servers, orders=200):
     return {name: median(samples) for name, samples in times.items()}
 
 
+def other_version(options):
+    load = f"import sys; sys.path.insert(0, {options.other!r}); import coffee_agent as a; a.main()"
+    return [sys.executable, "-c", load]
+
+
 def rivals(folder, options):
     programs = {"ours": COFFEE}
+    if options.other:
+        programs["other"] = other_version(options)
     if options.theodosia:
         programs["Theodosia"] = [options.theodosia, str(HERE / "theodosia_coffee.py")]
     servers = {name: [*command, "serve"] for name, command in programs.items()}
-    servers["idle"] = IDLE_SERVER
-    show("step", anyio.run(step_times, {name: (servers[name], folder) for name in servers}))
-    rounds = [{name: start_up(servers[name], folder) for name in servers} for _ in range(31)]
+    servers = {"idle": IDLE_SERVER} | servers
+    homes = {name: folder / name for name in servers}
+    show("step", anyio.run(step_times, {name: (servers[name], homes[name]) for name in servers}))
+    stores = {
+        name: homes[name] / ".coffee-agent/ledger.sqlite3"
+        for name in ("other", "ours")
+        if name in homes
+    }
+    show("store", {name: store.stat().st_size for name, store in stores.items()}, "kB", 0.001)
+    rounds = [{name: start_up(servers[name], homes[name]) for name in servers} for _ in range(31)]
     for at, (title, *unit) in enumerate([["start"], ["memory", "MB", 1], ["tools/list", "B", 1]]):
         show(title, {name: median(row[name][at] for row in rounds) for name in servers}, *unit)
     for words in ["--help"], ["render"], ["sessions", "ls"]:
-        show(" ".join(words), command_times({n: (programs[n], folder) for n in programs}, words))
+        show(" ".join(words), command_times({n: (programs[n], homes[n]) for n in programs}, words))
+
+
+class HttpClient:
+    """A client on one kept-alive connection, light enough not to hide the server's cost."""
+
+    def __init__(self, port):
+        self.connection = http.client.HTTPConnection("127.0.0.1", port)
+        self.headers = {"Content-Type": "application/json"}
+        self.headers["Accept"] = "application/json, text/event-stream"
+        client = {"name": "benchmark", "version": "1"}
+        hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}
+        self.post(id=1, method="initialize", params=hello)
+        self.post(method="notifications/initialized")
+
+    def post(self, **message):
+        body = json.dumps({"jsonrpc": "2.0", **message}).encode()
+        self.connection.request("POST", "/mcp", body, self.headers)
+        response = self.connection.getresponse()
+        if session := response.getheader("mcp-session-id"):
+            self.headers["mcp-session-id"] = session
+        return response.read()
+
+    def call(self, tool, **arguments):
+        answer = self.post(id=1, method="tools/call", params={"name": tool, "arguments": arguments})
+        assert "error" not in json.loads(answer)["result"].get("structuredContent", {}), answer
+
+    def order(self, times):
+        for _ in range(times):
+            self.call("reset_session")
+            for action, inputs in ORDER:
+                self.call("step", action=action, inputs=inputs)
+
+
+def http_server(stack, command, home):
+    """Start a server on a free loopback port, until the stack closes. It returns the port."""
+    server = subprocess.Popen(command, env=environment(home), stderr=subprocess.PIPE, text=True)
+    stack.enter_context(server)
+    stack.callback(server.kill)
+    return int(re.search(r":([0-9]+)/mcp", server.stderr.readline())[1])
+
+
+def shared(folder, options, clients=20, orders=10, long=3000):
+    programs = {"ours": COFFEE} | ({"other": other_version(options)} if options.other else {})
+    flags = ["serve", "--transport", "http", "--port", "0"]
+    servers = {"idle": [*IDLE_SERVER, "http"]} | {n: [*programs[n], *flags] for n in programs}
+    with ExitStack() as stack, ThreadPoolExecutor(clients) as pool:
+        ports = {name: http_server(stack, servers[name], folder / name) for name in servers}
+        crowds = {name: [HttpClient(ports[name]) for _ in range(clients)] for name in servers}
+
+        def rate(name):
+            for client in crowds[name]:
+                client.connection.close()  # The server may have hung up meanwhile.
+            took = seconds(
+                lambda: list(pool.map(lambda client: client.order(orders), crowds[name]))
+            )
+            return clients * orders * (1 + len(ORDER)) / took
+
+        show(f"{clients} HTTP clients", in_turn(7, rate, list(servers)), "calls/s", 1)
+        for name in programs:
+            home = folder / name / ".coffee-agent"
+            with coffee_agent.MACHINE.open(home) as gate, gate.ledger.writing():
+                for step in [ORDER[0], *[ORDER[1]] * (long - 1)]:
+                    session = gate.step(*step)["session"]
+            client = HttpClient(ports[name])
+
+            def step(size, client=client, long_session=session):
+                client.call("reset_session")
+                client.call("step", action="take_order", inputs=ORDER[0][1])
+                call = {"action": "add_modifier", "inputs": ORDER[1][1]}
+                named = {} if size == "short" else {"session": long_session}
+                return seconds(lambda: client.call("step", **call, **named))
+
+            show(f"{name}, a step over HTTP", in_turn(101, step, ["short", f"{long:,} entries"]))
 
 
 def command_times(programs, words):
@@ -169,46 +258,11 @@ def scale(folder, options):
     print(f"verify its export: {1e6 / seconds(run, [*COFFEE, 'verify', export], folder):,.0f}/s")
 
 
-def queue(folder, options):
-    decision = [
-        ("classify", {"category": "billing", "priority": "low"}),
-        ("gather_context", {"note": "The card was charged twice."}),
-        ("resolve", {"resolution": "Refunded."}),
-    ]
-    with ExitStack() as stack:
-        gates = {}
-        for done in 50, 50_000:
-            home, export = folder / str(done), folder / "tickets.csv"
-            rows = ([n, f"Subject {n}", "My card, again. " * 30] for n in range(done + 200))
-            with export.open("w", newline="") as file:
-                csv.writer(file).writerows([["id", "subject", "body"], *rows])
-            took = seconds(run, [sys.executable, "-m", "triage_agent", "import", export], home)
-            print(f"import {done + 200:,} tickets: {took:.2f} s", flush=True)
-            gate = stack.enter_context(triage_agent.MACHINE.open(home / ".triage-agent"))
-            gate.ledger.newest()
-            gate.ledger._connect().execute("PRAGMA synchronous = OFF")  # Only to set the scene.
-            for _ in range(done):
-                gate.use(triage_agent.next_ticket)
-                for step in decision:
-                    gate.step(*step)
-            gate.ledger.close()
-            gates[f"{done:,} done"] = gate
-        claims = in_turn(
-            200, lambda name: seconds(gates[name].use, triage_agent.next_ticket), gates
-        )
-        show("next_ticket", claims)
-    notes = folder / "notes"
-    with triage_agent.MACHINE.open(notes) as gate:
-        gate.step(*decision[0])
-        last = [seconds(gate.step, *decision[1]) for _ in range(5000)][-100:]
-    size = (notes / "ledger.sqlite3").stat().st_size / 1e6
-    print(f"5,000 notes in one session: {size:.1f} MB, the last steps {median(last) * 1000:.1f} ms")
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (rivals, scale, queue)}
+    parts = {part.__name__: part for part in (rivals, shared, scale)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--theodosia", metavar="PYTHON")
+    parser.add_argument("--other", metavar="CHECKOUT")
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     options = parser.parse_args()
     for name in options.parts:
