@@ -38,7 +38,15 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-__all__ = ["CommandError", "Ledger", "LedgerError", "add_command", "verify_file"]
+__all__ = [
+    "CommandError",
+    "Commands",
+    "Ledger",
+    "LedgerError",
+    "Options",
+    "add_command",
+    "verify_file",
+]
 
 Entry = dict[str, Any]  # An entry's body, plus its "hash" and, if it fails a check, its "fault".
 Row = tuple[int, str | None, str, str]  # seq, session, body, hash
@@ -64,6 +72,8 @@ class LedgerError(Exception):
 # erased it vouches for the blank: its "erases" maps the seq to `blank_digest`.
 
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
+# The same for what was read, not written: damage may have put a NaN in it.
+sorted_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 PLAIN_JSON = json.JSONDecoder()
 
 FAULTS = {
@@ -142,8 +152,7 @@ def receipt_of(entry: Entry) -> str:
 
 
 def digest(value: object, length: int = 32) -> str:
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()[:length]
+    return hashlib.sha256(sorted_json(value).encode()).hexdigest()[:length]
 
 
 def fingerprint(definition: object) -> str:
@@ -194,14 +203,13 @@ def hash_fault(entry: Entry, body: str, stored_hash: str, key: bytes | None) -> 
 
 
 def well_formed(entry: Entry) -> bool:
-    return (
-        all(isinstance(entry.get(name), kind) for name, kind in REQUIRED_FIELDS.items())
-        and all(
-            entry.get(name) is None or isinstance(entry[name], kind)
-            for name, kind in OPTIONAL_FIELDS.items()
-        )
-        and all(isinstance(items, list) for items in (entry.get("appended") or {}).values())
-    )
+    for name, kind in REQUIRED_FIELDS.items():
+        if not isinstance(entry.get(name), kind):
+            return False
+    for name in OPTIONAL_FIELDS.keys() & entry.keys():
+        if entry[name] is not None and not isinstance(entry[name], OPTIONAL_FIELDS[name]):
+            return False
+    return all(isinstance(items, list) for items in (entry.get("appended") or {}).values())
 
 
 def decode_row(row: Row, key: bytes | None) -> Entry:
@@ -256,9 +264,9 @@ def difference(state: Mapping[str, Any], update: Mapping[str, Any]) -> Entry:
     return {"changed": changed, "appended": appended} if appended else {"changed": changed}
 
 
-def replay(history: Iterable[Entry], start: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The state that these entries add up to. It shares nothing with them."""
-    state = dict(start or {})
+def applied(history: Iterable[Entry], start: Mapping[str, Any]) -> dict[str, Any]:
+    """The state after these entries. It changes nothing, but shares its values with them."""
+    state = dict(start)
     added: dict[str, list[Any]] = {}
     for entry in history:
         state |= entry.get("initial") or {}
@@ -269,8 +277,17 @@ def replay(history: Iterable[Entry], start: Mapping[str, Any] | None = None) -> 
             added.setdefault(name, []).extend(items)
     for name, items in added.items():
         state[name] = state[name] + items if isinstance(state.get(name), list) else items
-    copy: dict[str, Any] = json.loads(json.dumps(state, sort_keys=True))
+    return state
+
+
+def copy_of(state: Mapping[str, Any]) -> dict[str, Any]:
+    copy: dict[str, Any] = PLAIN_JSON.raw_decode(sorted_json(state))[0]
     return copy
+
+
+def replay(history: Iterable[Entry]) -> dict[str, Any]:
+    """The state that these entries add up to. It shares nothing with them."""
+    return copy_of(applied(history, {}))
 
 
 def summarize(history: Sequence[Entry]) -> dict[str, Any]:
@@ -423,8 +440,7 @@ def line_link(number: int, line: str, key: bytes | None) -> Link:
         return number, entry, stored_hash, None
     entry = parse_body(line, json.JSONDecoder(object_pairs_hook=refuse_repeated_keys))
     entry.pop("hash", None)
-    body = json.dumps(entry, sort_keys=True, separators=(",", ":"))
-    return number, entry, stored_hash, hash_fault(entry, body, stored_hash, key)
+    return number, entry, stored_hash, hash_fault(entry, sorted_json(entry), stored_hash, key)
 
 
 def file_links(path: Path, key: bytes | None) -> Iterator[Link]:
@@ -709,7 +725,7 @@ class Ledger:
         self._inode: int | None = None
         self._tip: tuple[int, str] | None = None  # The newest seq and hash, while writing.
         self._ready_at: object = None  # The data_version at which the schema and key held.
-        self._memo: dict[str, Any] = {}
+        self._memo: dict[object, Any] = {}
         self._depth = 0  # How many parts of a transaction are open.
         self._kept = self._erased = False  # Whether this transaction has called keep, or erase.
 
@@ -972,7 +988,7 @@ class Ledger:
             self._execute(statement)
         self._kept = True
 
-    def memo(self) -> dict[str, Any]:
+    def memo(self) -> dict[object, Any]:
         """A place for what a writer has worked out. It is emptied when that may no longer hold."""
         if len(self._memo) > MAX_MEMOS:
             self._memo = {}
@@ -1033,10 +1049,14 @@ class Ledger:
             self._memo = {}  # Someone else has written, and may have changed anything.
             self._get_ready()
             self._ready_at = version
-        self._read_tip()
+        if tip := self._memo.get(("tip",)):
+            self._tip = tip
+        else:
+            self._read_tip()
 
     def _commit(self) -> None:
         self._execute("COMMIT")
+        self._memo[("tip",)] = self._tip
         if not self._erased:
             return
         try:  # Old bytes linger in the file's unused space and in the journal. Write both anew.
@@ -1090,9 +1110,12 @@ class Ledger:
             return details
         by, workflow, definition = self.signature
         details = {"by": by, "workflow": workflow} | details
-        query = f"SELECT 1 FROM entries WHERE {INDEXED['definition']} = ? LIMIT 1"
-        if details["workflow"] == workflow and not self._execute(query, workflow):
-            details["definition"] = definition
+        if details["workflow"] == workflow and ("defined", workflow) not in self._memo:
+            query = f"SELECT 1 FROM entries WHERE {INDEXED['definition']} = ? LIMIT 1"
+            if self._execute(query, workflow):
+                self._memo[("defined", workflow)] = True
+            else:
+                details["definition"] = definition
         return details
 
     def append(
@@ -1182,8 +1205,7 @@ class ExportedLedger(Ledger):
             if abs(entry.get("seq", MAX_SEQ)) < MAX_SEQ:  # A line with no place is for verify.
                 entry.pop("hash", None)
                 session = printable(str(entry["session"])) if entry.get("session") else None
-                body = json.dumps(entry, sort_keys=True, separators=(",", ":"))
-                yield entry["seq"], session, body, printable(stored_hash)
+                yield entry["seq"], session, sorted_json(entry), printable(stored_hash)
 
     def _exists(self) -> bool:
         return True
@@ -1354,7 +1376,7 @@ def add_verify_options(verify: argparse.ArgumentParser) -> None:
 
 
 def run_command_line(
-    parser: argparse.ArgumentParser, home: str, signature: Signature | None = None
+    parser: argparse.ArgumentParser, home: str, on_open: Callable[[Ledger], None] | None = None
 ) -> int:
     """Run the command that sys.argv names. Expected trouble is one line, not a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -1365,7 +1387,8 @@ def run_command_line(
     options, code = parser.parse_args(), 0
     try:
         with closing(Ledger(Path(options.home or home, "ledger.sqlite3"))) as ledger:
-            ledger.signature = signature
+            if on_open:
+                on_open(ledger)
             code = options.command(ledger, options) or 0
         sys.stdout.flush()
     except KeyboardInterrupt:

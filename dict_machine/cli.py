@@ -87,7 +87,13 @@ def run(
     add_agent_commands(add, agent)
     add_deciding_commands(add, machine)
     add_reading_commands(add, machine, subcommands)
-    sys.exit(run_command_line(parser, machine.default_home(), machine.signature))
+    subcommands.choices.setdefault("primer", subcommands.choices["demo"])  # Theodosia's name.
+
+    def on_open(ledger: Ledger) -> None:
+        ledger.signature = machine.signature
+        os.environ[machine.setting("HOME")] = str(ledger.path.parent)  # For default_home().
+
+    sys.exit(run_command_line(parser, machine.default_home(), on_open))
 
 
 # ---- serve, render, config, vendor ---------------------------------------------------------------
@@ -241,8 +247,7 @@ def add_agent_commands(add: Add, agent: Agent) -> None:
     serve.add_argument(
         "--no-ask", dest="ask", action="store_false", help="never ask for approval in the client"
     )
-    for name in "demo", "primer":
-        add(name, partial(demo_command, agent))
+    add("demo", partial(demo_command, agent))
     play = add("play", partial(play_command, agent))
     play.add_argument("session", nargs="?", metavar="ID", help="a session to go on with, or last")
     formats = add("render", partial(render_command, agent.machine)).add_mutually_exclusive_group()

@@ -258,7 +258,7 @@ class Gate:
         """Start a session, inside a tool. `state` is added to the machine's initial state."""
         with self._writing():
             session = new_session(self.machine, self.ledger)
-            initial = self.machine.initial | (state or {})
+            initial = as_state(self.machine.initial | (state or {}))
             self._write(session, action, inputs, initial=initial, topic=topic)
             return accepted(self.caller, session)
 

@@ -9,7 +9,7 @@ from typing import Any
 from dict_machine.errors import excerpt, refusal
 from dict_machine.machine import State, Workflow
 from dict_machine.session import load
-from ledger import Ledger, brief, digest, replay, trusted
+from ledger import Ledger, applied, brief, digest, trusted
 
 
 def mark_of(action: str, key: str, state: State, inputs: Mapping[str, Any]) -> str | None:
@@ -25,7 +25,7 @@ def mark_older_steps(ledger: Ledger, action: str, key: str) -> None:
         if str(step.get("once")).startswith(f"{key}:") or not step["session"]:
             return
         earlier = [entry for entry in ledger.history(step["session"]) if entry["seq"] < step["seq"]]
-        state = replay(map(trusted, earlier), step.get("initial"))
+        state = applied(map(trusted, earlier), step.get("initial") or {})
         if mark := mark_of(action, key, state, step["inputs"]):
             if any(note.get("marks") == step["seq"] for note in ledger.matching("once", mark)):
                 return  # All that are older were marked along with it.

@@ -138,10 +138,10 @@ class Dialog(NamedTuple):
 
 DIALOGS = {"claude-code": Dialog(lines=4), "codex-mcp-client": Dialog(14, declines_alone=True)}
 DIALOG_COLUMNS = 74
-# Given a form with no field, Codex can accept it without asking anybody.
+# Codex can accept a form with no field by itself, and with no default takes a stray Enter for yes.
 APPROVAL_FORM = {
     "type": "object",
-    "properties": {"approve": {"type": "boolean", "title": "Approve"}},
+    "properties": {"approve": {"type": "boolean", "title": "Approve", "default": False}},
     "required": ["approve"],
 }
 

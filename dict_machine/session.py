@@ -11,11 +11,12 @@ from ledger import (
     START,
     Entry,
     Ledger,
+    applied,
     brief,
     canonical,
+    copy_of,
     damaged,
     difference,
-    replay,
     summarize,
     trusted,
 )
@@ -43,7 +44,7 @@ class Session:
     @property
     def state(self) -> State:
         """A fresh copy, with any key that the machine's initial state has gained since."""
-        return replay([], self.machine.initial | self.recorded)
+        return copy_of(self.machine.initial | self.recorded)
 
     @property
     def status(self) -> str:
@@ -66,8 +67,7 @@ class Session:
         return difference(recorded, gained | update)
 
     def add(self, entries: Sequence[Entry]) -> None:
-        if any("changed" in entry or "initial" in entry for entry in entries):
-            self.recorded = replay(entries, self.recorded)
+        self.recorded = applied(entries, self.recorded)
         for entry in entries:
             self.last = entry
             self.refusals_in_a_row = self.refusals_in_a_row + 1 if entry["refused"] else 0

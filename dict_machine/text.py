@@ -72,7 +72,8 @@ def verdict(entry: Entry) -> str:
     if damaged(entry):
         return "DAMAGED"
     if entry["refused"]:
-        return "DOUBT" if entry.get("refusal_reason") == "in_doubt" else "REFUSED"
+        ran_into_doubt = entry.get("refusal_reason") == "in_doubt" and "intent" in entry
+        return "DOUBT" if ran_into_doubt else "REFUSED"
     return PHASE_MARKS.get(str(entry.get("phase")), "ok")
 
 

@@ -12,7 +12,6 @@ import signal
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import redirect_stdout, suppress
 from queue import SimpleQueue
 from typing import IO, Any
@@ -29,15 +28,20 @@ class Workers:
     """Over HTTP, each call has a thread. On stdio they take turns on the main one, but effects."""
 
     def __init__(self, in_order: bool) -> None:
+        from concurrent.futures import ThreadPoolExecutor  # Other commands can do without it.
+
         self.in_order = in_order
         self.pool = ThreadPoolExecutor(MAX_WORKERS)
         self.main: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self.unanswered: set[Future[Any]] = set()
+        self.unanswered: set[object] = set()
         for name in {"SIGINT", "SIGTERM", "SIGHUP"} & vars(signal).keys():
             if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # As nohup sets it.
                 signal.signal(getattr(signal, name), self.on_signal)
 
-    def submit(self, work: Callable[[], Any], is_slow: bool = False) -> Future[Any]:
+    def submit(self, work: Callable[[], Any], is_slow: bool = False) -> Any:
+        """Start some work, and return its Future."""
+        from concurrent.futures import Future
+
         if not self.in_order:
             return self.pool.submit(work)
         future: Future[Any] = Future()

@@ -9,6 +9,7 @@ import coffee_agent
 import triage_agent
 
 pytest.register_assert_rewrite("support")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of hundreds of processes compiles anew.
 
 settings.register_profile(
     "seeded",

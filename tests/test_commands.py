@@ -275,7 +275,7 @@ def test_what_theodosias_users_type(run, coffee, order):
         assert re.findall(r"(?m)^ +(\d) ", shown) == ["4", "5"]
     assert other in run("sessions", "ls", "-n", 1, "-p", "coffee-agent")
     run("logs", "--project", "another", code=2)
-    assert "usage: coffee-agent primer" in run("primer", "--help")
+    assert "usage: coffee-agent demo" in run("primer", "--help")
 
 
 def test_an_auditor_needs_only_an_export(run, order, tmp_path, private_home):
