@@ -16,10 +16,11 @@ from dict_machine.errors import MachineError, Refusal
 from dict_machine.gate import Gate, Machine
 from dict_machine.inputs import Input
 from dict_machine.machine import Graph, Reply, State
-from ledger import START
+from ledger import START, Entry, damaged, say, summarize, trusted, utc_now, with_progress
 
 __all__ = [
     "START",
+    "Entry",
     "Gate",
     "Graph",
     "Input",
@@ -28,5 +29,11 @@ __all__ = [
     "Refusal",
     "Reply",
     "State",
+    "damaged",
     "run",
+    "say",
+    "summarize",
+    "trusted",
+    "utc_now",
+    "with_progress",
 ]

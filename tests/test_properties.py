@@ -14,7 +14,6 @@ from support import ORDER, TICKET, bodies, verified, walk
 import coffee_agent
 import triage_agent
 from ledger import verify_file
-from triage_agent import read_tickets
 
 # Each graph again, as the paths that it allows. Nothing here is taken from the agents.
 MODELS = {
@@ -147,23 +146,6 @@ def spliced(sample):
         return data
 
     return st.lists(edit, min_size=1, max_size=3).map(apply)
-
-
-@given(
-    st.binary()
-    | AS_TEXT.map(str.encode)
-    | spliced(b'sep=,\nId,Subject,Body\n1,Hi,"a,\nb"\n2,Ho,c\n')
-    | spliced(b'{"issues": [{"key": "A-1", "fields": {"summary": "Hi", "description": null}}]}')
-)
-@settings(max_examples=600)
-def test_any_ticket_file_gives_tickets_or_a_named_error(data):
-    try:
-        tickets, _ = read_tickets(data)
-    except ValueError as error:
-        assert type(error) is ValueError and re.match("row|line|it |the value", str(error))
-    else:
-        assert len({ticket["id"] for ticket in tickets}) == len(tickets)
-        assert all(ticket["id"] and "".join(ticket.values()).encode() for ticket in tickets)
 
 
 def test_any_ledger_file_is_intact_only_if_it_holds_what_was_written(coffee, tmp_path):

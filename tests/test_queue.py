@@ -5,52 +5,13 @@ import io
 import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from threading import Barrier
 
 import pytest
-from support import (
-    ERAS,
-    KEY,
-    ROOT,
-    TICKET,
-    TRIAGE,
-    bodies,
-    command,
-    serve,
-    sql,
-    verified,
-    walk,
-    wire,
-)
+from queue_support import SAMPLE, lead_fixture, minutes_later, queue_fixture, ticket  # noqa: F401
+from support import ERAS, KEY, TICKET, TRIAGE, bodies, command, serve, sql, verified, walk, wire
 
-import ledger
-import triage_agent
 from triage_agent import add_tickets, next_ticket
-
-SAMPLE = ROOT / "examples/tickets.csv"
-
-
-@pytest.fixture
-def run(home):
-    return lambda *words, **more: command(TRIAGE, *words, "--home", home, **more).stdout
-
-
-@pytest.fixture
-def queue(triage):
-    tickets = [{"id": f"0{n}", "subject": f"subject {n}", "body": f"body {n}"} for n in (1, 2, 3)]
-    add_tickets(triage.ledger, tickets)
-    return triage
-
-
-def minutes_later(monkeypatch, minutes):
-    later = ledger.utc_now() + timedelta(minutes=minutes)
-    for module in ledger, triage_agent:
-        monkeypatch.setattr(module, "utc_now", lambda: later)
-
-
-def listed(run, *flags):
-    return json.loads(run("tickets", "--json", *flags))
 
 
 def test_tickets_are_claimed_oldest_first(queue):
@@ -63,9 +24,71 @@ def test_tickets_are_claimed_oldest_first(queue):
     assert queue.use(next_ticket)["ticket"]["id"] == "00"
 
 
-def test_a_refused_step_cannot_pose_as_an_import_or_a_claim(queue):
-    for action in "import_ticket", "claim_ticket":
+def test_a_ticket_can_be_pulled_ahead(queue):
+    pulled = queue.use(next_ticket, id=" 02 ")
+    assert (pulled["ticket"]["id"], pulled["remaining"]) == ("02", 2)
+    replies = [queue.use(next_ticket) for _ in range(3)]
+    assert [(r["ticket"] and r["ticket"]["id"], r["remaining"]) for r in replies] == [
+        ("01", 1),
+        ("03", 0),
+        (None, 0),
+    ]
+
+
+def test_only_a_waiting_or_lapsed_ticket_can_be_pulled(queue, monkeypatch):
+    for _ in range(3):
+        queue.use(next_ticket)
+    walk(queue, TICKET)
+    for id, why in {"02": "is in_progress", "03": "is resolved", "4": "no ticket '4'"}.items():
+        refused = queue.use(next_ticket, id=id)
+        assert refused["error"] == "validation_failed" and why in refused["message"]
+    assert "no ticket" in queue.use(next_ticket, id="01\tupdates")["message"]
+    minutes_later(monkeypatch, 30)
+    assert [queue.use(next_ticket, id=id)["ticket"]["id"] for id in ("02", "01")] == ["02", "01"]
+
+
+def test_a_claim_reads_as_much_however_many_are_done(triage):
+    def statements_for_a_claim():
+        seen = []
+        triage.use(next_ticket)
+        triage.ledger._connect().set_trace_callback(seen.append)
+        assert triage.use(next_ticket)["ticket"]
+        triage.ledger._connect().set_trace_callback(None)
+        return len(seen)
+
+    add_tickets(triage.ledger, map(ticket, range(300)))
+    few = statements_for_a_claim()
+    add_tickets(triage.ledger, [ticket(number, skip="closed") for number in range(290)])
+    assert 0 < statements_for_a_claim() <= few
+
+
+def test_tickets_can_be_filtered_and_summed_up(queue, lead):
+    escalate = ("escalate", {"team": "a|b <i>", "reason": "Locked out."})
+    for steps in TICKET, [("classify", {"category": "account", "priority": "high"}), TICKET[1]]:
+        queue.use(next_ticket)
+        walk(queue, steps)
+    walk(queue, [escalate])
+    assert [row["id"] for row in lead.listed("--priority", "High")] == ["01", "02"]
+    assert [row["id"] for row in lead.listed("--priority=high", "--category=account")] == ["02"]
+    assert "no such tickets" in lead("tickets", "--summary", "--category", "other")
+    assert lead.listed("--summary", "--category", "other") == []
+    assert [tuple(row.values()) for row in lead.listed("--summary")] == [
+        ("all", None, 3, 100),
+        *(("status", status, 1, 33) for status in ("resolved", "escalated", "waiting")),
+        *(("category", category, 1, 33) for category in ("billing", "account")),
+        ("priority", "high", 2, 67),
+        ("escalated_to", "a|b <i>", 1, 33),
+    ]
+    assert f"high 2 67 {'█' * 13} " in " ".join(lead("tickets", "--summary").split())
+    markdown = lead("tickets", "--summary", "--markdown").splitlines()
+    assert markdown[:2] == ["| by | value | tickets | percent | bar |", "| --- " * 5 + "|"]
+    assert {line.count("|") for line in markdown} == {6} and "<i>" not in markdown[-1]
+
+
+def test_a_refused_step_cannot_pose_as_an_import_or_a_claim(queue, lead):
+    for action in "import_ticket", "claim_ticket", "reopen_ticket", "forget_ticket":
         assert queue.step(action, {"id": "02"}, topic="02")["error"] == "unknown_action"
+    assert list(lead.statuses().values()) == ["waiting"] * 3
     reply = queue.use(next_ticket)
     assert (reply["ticket"]["id"], reply["remaining"]) == ("01", 2)
 
@@ -113,36 +136,36 @@ def test_a_forged_index_revives_no_closed_claim(queue, home, monkeypatch):
 
 
 @pytest.mark.parametrize("damage", ["DELETE FROM entries", "UPDATE entries SET body = 'x'"])
-def test_a_lost_claim_does_not_offer_its_ticket_again(queue, home, run, damage):
+def test_a_lost_claim_does_not_offer_its_ticket_again(queue, home, lead, damage):
     claim = queue.use(next_ticket)
     walk(queue, TICKET)
     sql(home, f"{damage} WHERE seq = ?", claim["seq"])
     assert queue.use(next_ticket)["ticket"]["id"] == "02"
-    assert [row["status"] for row in listed(run)] == ["damaged", "in_progress", "waiting"]
+    assert [row["status"] for row in lead.listed()] == ["damaged", "in_progress", "waiting"]
 
 
-def test_a_keyed_queue_can_be_listed_without_its_key(run):
-    run("import", SAMPLE, LEDGER_KEY=KEY)
-    assert [row["status"] for row in listed(run)] == ["waiting"] * 12
+def test_a_keyed_queue_can_be_listed_without_its_key(lead, home):
+    command(TRIAGE, "import", SAMPLE, "--home", home, LEDGER_KEY=KEY)
+    assert [row["status"] for row in lead.listed()] == ["waiting"] * 12
 
 
-def test_ordinary_writing_reaches_the_csv_as_it_is(triage, run):
+def test_ordinary_writing_reaches_the_csv_as_it_is(triage, lead):
     subject = "Remboursé\xa0? 全角\u3000空白 👩\u200d💻"
     add_tickets(triage.ledger, [{"id": "1", "subject": subject, "body": ""}])
-    assert subject in run("tickets", "--csv")
+    assert subject in lead("tickets", "--csv")
 
 
-def test_a_ticket_follows_its_fork(queue, run):
+def test_a_ticket_follows_its_fork(queue, lead):
     claim = queue.use(next_ticket)
     walk(queue, TICKET[:2])
     fork = queue.fork_at(claim["seq"])
     assert queue.get_session()["ticket"]["id"] == "01"
-    assert listed(run)[0]["category"] is None
+    assert lead.listed()[0]["category"] is None
     escalate = ("escalate", {"team": "identity", "reason": "Locked out."})
     walk(queue, [("classify", {"category": "account", "priority": "low"}), TICKET[1], escalate])
     assert queue.fork_at(claim["seq"])["error"] == "cannot_fork"
     queue.use(next_ticket)
-    assert listed(run, "--status", "escalated") == [
+    assert lead.listed("--status", "escalated") == [
         {
             "id": "01",
             "subject": "subject 1",
@@ -156,40 +179,50 @@ def test_a_ticket_follows_its_fork(queue, run):
             "session": fork["session"],
         }
     ]
-    assert [row["status"] for row in listed(run)] == ["escalated", "in_progress", "waiting"]
-    assert fork["session"] in run("sessions", "show", "01") and "(01)" in run("report", "01")
-    assert "identity" in run("tickets")
+    assert [row["status"] for row in lead.listed()] == ["escalated", "in_progress", "waiting"]
+    assert fork["session"] in lead("sessions", "show", "01") and "(01)" in lead("report", "01")
+    assert "identity" in lead("tickets")
 
 
-def test_import_skips_what_it_has_and_stores_three_fields(run, home):
-    assert run("import", SAMPLE).startswith("Imported 12, skipped 0")
-    more = (
-        '[{"id": "00417", "title": "again", "body": ""}, {"id": 417, "title": "new", "body": ""}]'
-    )
-    assert run("import", "-", stdin=more).startswith("Imported 1, skipped 1")
+def test_a_reset_says_that_the_ticket_stays_behind(queue, lead):
+    claim = queue.use(next_ticket)
+    walk(queue, TICKET[:1])
+    hint = queue.reset_session()["next_hint"]
+    assert 'not about "01"' in hint and claim["session"] in hint and "fork_at" in hint
+    walk(queue, TICKET)
+    assert lead.statuses()["01"] == "in_progress"
+    walk(queue, TICKET, queue.fork_at(claim["seq"], claim["session"])["session"])
+    assert lead.statuses()["01"] == "resolved"
+
+
+def test_import_skips_what_it_has_and_stores_three_fields(lead, home):
+    assert lead("import", SAMPLE).startswith("12 new, 0 changed, 0 unchanged, 0 skipped.")
+    more = '[{"id": "00426", "title": "Thanks for the new calendar"}, {"id": 426, "title": "new"}]'
+    done = command(TRIAGE, "import", "-", "--home", home, stdin=more)
+    assert done.stdout.startswith("1 new, 0 changed, 1 unchanged, 0 skipped.")
     assert {tuple(entry["inputs"]) for entry in bodies(home)} == {("body", "id", "subject")}
-    assert "intact: 13" in run("verify")
+    assert "intact: 13" in lead("verify")
 
 
 def test_a_bad_file_imports_nothing(home, tmp_path):
     (tmp_path / "t.csv").write_text("id,subject,body\n1,a,b\n2,c,d\n1,e,f\n")
     done = command(TRIAGE, "import", tmp_path / "t.csv", "--home", home, code=1)
-    assert 'row 4 repeats the id "1" of row 2' in done.stderr and not home.exists()
+    assert "row 4 repeats the id '1' of row 2" in done.stderr and not home.exists()
 
 
-def test_columns_and_encoding_can_be_named(run, tmp_path):
+def test_columns_and_encoding_can_be_named(lead, tmp_path):
     (tmp_path / "t.csv").write_text("id;Nr;Тема;Текст\n9;1;Привет;Ошибка\n", encoding="cp1251")
     flags = "--id-column nr --subject-column Тема --body-column Текст --encoding cp1251"
-    run("import", tmp_path / "t.csv", *flags.split())
-    assert [(row["id"], row["subject"]) for row in listed(run)] == [("1", "Привет")]
+    lead("import", tmp_path / "t.csv", *flags.split())
+    assert [(row["id"], row["subject"]) for row in lead.listed()] == [("1", "Привет")]
 
 
-def test_no_cell_runs_as_a_formula(triage, run):
+def test_no_cell_runs_as_a_formula(triage, lead):
     subjects = ["=1+1", "+1", "-1", "@x", "a;=1", "a\n=1", "\t=1", "\r=1", "é\x1b[2J", "x" * 40_000]
     add_tickets(
         triage.ledger, [{"id": f"={n}", "subject": s, "body": ""} for n, s in enumerate(subjects)]
     )
-    text = run("tickets", "--csv")
+    text = lead("tickets", "--csv")
     assert text.startswith("\ufeffid,subject,status,") and "\x1b" not in text
     assert len(list(csv.reader(io.StringIO(text)))) == len(subjects) + 1
     for delimiter in ",;\t":
@@ -205,13 +238,14 @@ def test_the_tool_and_the_prompt_reach_a_client(queue, home, era):
         [prompt] = client.ask("list_prompts")["prompts"]
         [message] = client.ask("get_prompt", prompt["name"])["messages"]
         assert "next_ticket" in message["content"]["text"]
-        assert client.call("next_ticket", id="03")["error"] == "validation_failed"
+        assert client.call("next_ticket", number=3)["error"] == "validation_failed"
+        assert client.call("next_ticket", id="03")["ticket"]["subject"] == "subject 3"
         claim = client.call("next_ticket")
         assert walk(client, TICKET, claim["session"])["state"]["ticket_id"] == "01"
 
 
-def test_three_rivals_and_a_kill_decide_each_ticket_once(run, home, triage, monkeypatch):
-    run("import", SAMPLE)
+def test_three_rivals_and_a_kill_decide_each_ticket_once(lead, home, triage, monkeypatch):
+    lead("import", SAMPLE)
     together = Barrier(3, timeout=60)
 
     def work(doomed):
@@ -226,11 +260,11 @@ def test_three_rivals_and_a_kill_decide_each_ticket_once(run, home, triage, monk
 
     with ThreadPoolExecutor(3) as pool:
         orphan, _, _ = pool.map(work, [True, False, False])
-    assert [row["id"] for row in listed(run, "--status", "in_progress")] == [orphan]
+    assert [row["id"] for row in lead.listed("--status", "in_progress")] == [orphan]
     minutes_later(monkeypatch, 30)
     assert triage.use(next_ticket)["ticket"]["id"] == orphan
     walk(triage, TICKET[2:])
-    rows = list(csv.DictReader(io.StringIO(run("tickets", "--csv").lstrip("\ufeff"))))
+    rows = list(csv.DictReader(io.StringIO(lead("tickets", "--csv").lstrip("\ufeff"))))
     assert [(row["id"], row["status"]) for row in rows] == [
         (f"00{number}", "resolved") for number in range(417, 429)
     ]
