@@ -132,7 +132,7 @@ def failure_of(command: str, folder: str) -> str | None:
                 return None
             how = f"The tests exited with {code}."
         except subprocess.TimeoutExpired:
-            how = f"The tests were stopped after {seconds:g} seconds."
+            how = f"The tests were stopped after {seconds:g} s."
         finally:
             end_with_its_children(tests)
         output.seek(max(0, output.seek(0, os.SEEK_END) - OUTPUT_KEPT))
