@@ -3,9 +3,12 @@
 import json
 import os
 import re
+import select
 import shutil
+import signal
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -13,6 +16,10 @@ from mcp import StdioServerParameters
 from support import COFFEE, ORDER, ROOT, TRIAGE, command, connect, environment, walk
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# The pages whose commands are run, each with its reader's folder inside the project's.
+TRANSCRIPTS = {"README.md": ".", "docs/effects.md": ".", "docs/workshop.md": "workshop"}
+PROMPT, END_OF_INPUT = r"(?:^> |\[y/N\] )", "\x04"
+FAILURE = r"(?m)^FAILED|^\S+Error: |^Left as it was|^[a-z]+-(agent|gate): "
 posix_only = pytest.mark.skipif(os.name != "posix", reason="the commands are for a POSIX shell")
 
 
@@ -23,26 +30,60 @@ def blocks(page):
 
 
 def without_chance(text):
-    return re.sub(r"\bs[0-9a-f]{10}\b|[0-9a-f]{32,}|([\d-]{10}T)?\d\d:\d\d:\d\d", "?", text)
+    """Less the sessions, hashes, keys, times and user names, which differ for each reader."""
+    names = r"\bs[0-9a-f]{10}\b|\bre_[0-9a-f]{8}\b|[0-9a-f]{32,}|(?<=\bby )[\w.-]+"
+    return re.sub(names + r"|([\d-]{10}T)?\d\d:\d\d:\d\d", "?", text)
 
 
-def check_transcript(transcript, folder):
-    """Run each `$` line, typing the `>` lines into it, and expect what the page shows."""
-    env = environment(PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    for line, expected in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n)*)", transcript):
-        done = subprocess.run(
-            ["sh", "-c", line.replace("coffee-agent ", "python -m coffee_agent ")],
-            input="".join(re.findall(r"(?m)^> (.*\n)", expected)),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
+class Shell:
+    """One shell in a terminal, so that variables and jobs last, and a person can be asked."""
+
+    def __init__(self, folder):
+        self.screen, terminal = os.openpty()
+        lines, self.commands = os.pipe()
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        loop = f'while read -r line </dev/fd/{lines}; do eval "$line"; echo "[exit $?]"; done'
+        self.process = subprocess.Popen(
+            ["sh", "-c", loop],
+            **dict.fromkeys(["stdin", "stdout", "stderr"], terminal),
+            pass_fds=[lines],
             cwd=folder,
-            env=env,
+            env=environment(PATH=path, NO_COLOR="1"),
+            start_new_session=True,
         )
-        shown, fails = done.stdout, re.search(r"(?m)^FAILED|^\S+Error: ", expected)
-        assert (done.returncode != 0) == bool(fails), f"$ {line}\n{shown}"
+        os.close(terminal)
+        os.close(lines)
+
+    def run(self, line, answers):
+        """What a command shows, with an answer typed at each prompt, and its exit code."""
+        os.write(self.commands, f"{line}\n".encode())
+        shown, answers = b"", iter(answers)
+        while not (end := re.search(rb"\[exit (\d+)\]\r\n", shown)):
+            assert select.select([self.screen], [], [], 120)[0], f"$ {line}\n{shown.decode()}"
+            shown += os.read(self.screen, 65536)
+            if re.search(rf"(?m){PROMPT}\Z".encode(), shown):
+                os.write(self.screen, next(answers, END_OF_INPUT).encode())
+        text = shown[: end.start()].decode().replace("\r\n", "\n")
+        return re.sub(r".*\r", "", text), int(end[1])  # A progress count is written over.
+
+    def close(self):
+        os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        os.close(self.screen)
+        os.close(self.commands)
+
+
+def check_transcript(transcript, shell):
+    """Run each `$` line, type what follows each prompt, and expect what the page shows.
+
+    A command must exit with 1 if the page shows that it failed, and otherwise with 0.
+    """
+    for line, expected in re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", transcript):
+        answers = re.findall(rf"(?m){PROMPT}(.*\n)", expected)
+        shown, code = shell.run(line.replace("coffee-agent ", "python -m coffee_agent "), answers)
         pattern = re.escape(without_chance(expected)).replace(re.escape("...\n"), r"(?:.*\n)*")
         assert re.fullmatch(pattern, without_chance(shown)), f"$ {line}\n{shown}"
+        assert code == bool(re.search(FAILURE, expected)), f"$ {line}\n{shown}"
 
 
 def apply_diff(diff, file):
@@ -56,19 +97,27 @@ def apply_diff(diff, file):
 
 
 @posix_only
-@pytest.mark.parametrize("page", ["docs/workshop.md", "README.md"])
+@pytest.mark.parametrize("page", TRANSCRIPTS)
 def test_a_reader_sees_what_the_page_shows(tmp_path, page):
     shutil.copy(COFFEE, tmp_path)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    (folder := tmp_path / "workshop").mkdir()
-    for language, name, text in blocks(page):
-        if language == "python":
-            (folder / name).write_text(text, encoding="utf-8")
-        elif language == "diff":
-            apply_diff(text, folder / name)
-        elif language == "console":
-            check_transcript(text, folder)
-    assert (folder / "shop/ledger.sqlite3").exists()
+    (folder := tmp_path / TRANSCRIPTS[page]).mkdir(exist_ok=True)
+    with closing(Shell(folder)) as shell:
+        for language, name, text in blocks(page):
+            if language == "console":
+                check_transcript(text, shell)
+            elif language == "diff":
+                apply_diff(text, folder / name)
+            elif name:
+                (folder / name).write_text(text, encoding="utf-8")
+    assert list(folder.glob("*/ledger.sqlite3"))
+
+
+@posix_only
+@pytest.mark.parametrize("wrong", ["$ echo a\nb\n", "$ false\n", "$ echo FAILED\nFAILED\n"])
+def test_a_wrong_transcript_is_caught(tmp_path, wrong):
+    with closing(Shell(tmp_path)) as shell, pytest.raises(AssertionError):
+        check_transcript(wrong, shell)
 
 
 def test_the_readme_draws_the_real_graphs():
