@@ -113,7 +113,12 @@ KEPT_FIELDS = {
     *("seq", "ts", "prev", "by", "user", "workflow", "definition", "action", "refused"),
     *("session", "follows", "inherits", "continued_in", "finished", "topic", "number"),
     *("refusal_reason", "phase", "intent", "approval", "exempt"),
-    *("irreversible", "once", "idempotency_key"),  # So that nothing can be done a second time.
+    *(
+        "irreversible",
+        "once",
+        "marks",
+        "idempotency_key",
+    ),  # So that nothing can be done a second time.
 }
 
 

@@ -8,9 +8,9 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from dict_machine.effects import remove_lock, running
 from dict_machine.errors import Refusal, agents_code, excerpt, refusal
@@ -55,11 +55,12 @@ from dict_machine.session import (
     history_of,
     load,
     new_session,
-    session_of,
 )
 from ledger import Entry, Ledger, LedgerError, os_user
 
 MAX_REFUSED_INPUTS = 20_000  # bytes, beyond which nothing nested is recorded
+
+Decision = TypeVar("Decision", bound=Callable[..., Reply])
 
 
 class Machine(Workflow):
@@ -71,6 +72,26 @@ class Machine(Workflow):
         with closing(Ledger(Path(home or self.default_home(), "ledger.sqlite3"))) as ledger:
             ledger.signature = self.signature
             yield Gate(self, ledger)
+
+
+def by_a_person(decision: Decision) -> Decision:
+    """Make a decision one transaction of its own, which no tool can be part of."""
+
+    @wraps(decision)
+    def decide(gate: Any, *arguments: Any, **named: Any) -> Reply:
+        attempt = Attempt(decision.__name__, {})
+        try:
+            if gate.ledger.is_writing:
+                raise refusal("not_allowed", f"Only a person may {attempt.name}: a tool may not.")
+            gate.ran = []
+            with gate._writing():
+                return decision(gate, *arguments, **named)
+        except Refusal as refused:
+            return refused_reply(gate.caller, attempt.name, refused, None, None)
+        except LedgerError as error:
+            return not_recorded(gate.caller, attempt, error, [])
+
+    return cast(Decision, decide)
 
 
 class Gate:
@@ -124,6 +145,7 @@ class Gate:
             return not_recorded(self.caller, attempt, error, self.ran)
 
     def _admit(self, attempt: Attempt, in_a_tool: bool) -> Call | Reply:
+        """The call to perform; or the reply, already recorded, if there is none."""
         session = None
         try:
             session = self._find(attempt.session) or new_session(self.machine, self.ledger)
@@ -131,8 +153,7 @@ class Gate:
                 session = owner_of_key(self.ledger, session, attempt, key)
                 self.current = session.handle if session.last else self.current
                 if seq := session.keys.get(key):
-                    then = [e for e in history_of(self.ledger, session.handle) if e["seq"] <= seq]
-                    return answered_again(self.caller, session_of(self.machine, then), session)
+                    return answered_again(self.caller, self.ledger, session, seq)
             call = check_step(self.ledger, session, attempt, key)
             if call.is_effect and in_a_tool:
                 why = f"'{call.action}' is an effect, so it cannot run inside a transaction."
@@ -146,6 +167,7 @@ class Gate:
         return call
 
     def _announce(self, call: Call, held: ExitStack) -> Call:
+        """Append an effect's intent, and show that it is running for as long as `held` is open."""
         if earlier_try := call.session.intent:
             remove_lock(self.ledger, earlier_try)
         self.ledger.require_format(2)  # Older code would overlook an intent, and act again.
@@ -169,10 +191,8 @@ class Gate:
     def _record(self, call: Call, outcome: Outcome, **details: Any) -> Reply:
         session = call.session
         if isinstance(outcome, Refusal):
-            attempt = Attempt(call.action, call.inputs)
-            reply = self._refuse(
-                session, attempt, outcome, intent=call.intent, approval=call.approval
-            )
+            details |= {"intent": call.intent, "approval": call.approval}
+            reply = self._refuse(session, Attempt(call.action, call.inputs), outcome, **details)
         else:
             details |= session.record_of(outcome) | call.marks
             is_last = self.machine.edges.get(call.action) == {}
@@ -267,10 +287,8 @@ class Gate:
     ) -> Reply:
         """Close a session and go on in a new one, from seq `at` or from where it stopped."""
         with self._writing():
-            old, history = (
-                load(self.machine, self.ledger, session),
-                history_of(self.ledger, session),
-            )
+            old = load(self.machine, self.ledger, session)
+            history = history_of(self.ledger, session)
             kept = [entry for entry in history if at is None or entry["seq"] <= at]
             check_fork(old, undone=history[len(kept) :])
             new = new_session(self.machine, self.ledger)
@@ -282,22 +300,22 @@ class Gate:
 
     # ---- What only a person may do ---------------------------------------------------------------
 
+    @by_a_person
     def approve(self, seq: int, *, by: str) -> Reply:
         """Let the call that request `seq` waits with be taken, once."""
-        return self._decide("approve", by, partial(self._answer, seq, "approval", {}))
-
-    def reject(self, seq: int, *, by: str, reason: str | None = None) -> Reply:
-        """Turn that call down. The model is given the reason."""
-        inputs = {"reason": excerpt(reason)} if reason else {}
-        return self._decide("reject", by, partial(self._answer, seq, "rejection", inputs))
-
-    def _answer(
-        self, seq: int, phase: str, inputs: Mapping[str, Any], action: str, by: str
-    ) -> Reply:
         session = check_waiting(self.machine, self.ledger, seq)
-        self._write(session, action, inputs, phase=phase, approval=seq, by=by, user=os_user())
+        self._write(session, "approve", {}, phase="approval", approval=seq, **person(by))
         return accepted(self.caller, session) | {"approval": seq}
 
+    @by_a_person
+    def reject(self, seq: int, *, by: str, reason: str | None = None) -> Reply:
+        """Turn that call down. The model is given the reason."""
+        session = check_waiting(self.machine, self.ledger, seq)
+        inputs = checked_inputs({"reason": {"type": "string", "default": None}}, {"reason": reason})
+        self._write(session, "reject", inputs, phase="rejection", approval=seq, **person(by))
+        return accepted(self.caller, session) | {"approval": seq}
+
+    @by_a_person
     def settle(
         self,
         session: str,
@@ -311,37 +329,14 @@ class Gate:
 
         `intent` is the seq of the try that the person looked into, in case another has followed.
         """
-        return self._decide("settle", by, partial(self._settle, session, happened, changes, intent))
-
-    def _settle(
-        self,
-        name: str,
-        happened: bool,
-        changes: State | None,
-        seq: int | None,
-        action: str,
-        by: str,
-    ) -> Reply:
-        session = load(self.machine, self.ledger, name)
-        intent, update = check_in_doubt(session, seq), check_settlement(happened, changes)
-        remove_lock(self.ledger, intent)
-        signed = {"phase": "settlement", "by": by, "user": os_user()}
+        doubted = load(self.machine, self.ledger, session)
+        attempt, update = check_in_doubt(doubted, intent), check_settlement(happened, changes)
+        signed = {"phase": "settlement", **person(by)}
+        remove_lock(self.ledger, attempt)
         if happened:
-            return self._record(call_of(session, intent), update, **signed)
-        self._write(session, action, {"happened": False}, intent=intent["seq"], **signed)
-        return accepted(self.caller, session)
-
-    def _decide(self, action: str, by: str, work: Callable[[str, str], Reply]) -> Reply:
-        try:
-            if self.ledger.is_writing:
-                raise refusal("not_allowed", f"Only a person may {action}: a tool may not.")
-            self.ran = []
-            with self._writing():
-                return work(action, checked_inputs({"by": {"type": "string"}}, {"by": by})["by"])
-        except Refusal as refused:
-            return refused_reply(self.caller, action, refused, None, None)
-        except LedgerError as error:
-            return not_recorded(self.caller, Attempt(action, {}), error, [])
+            return self._record(call_of(doubted, attempt), update, **signed)
+        self._write(doubted, "settle", {"happened": False}, intent=attempt["seq"], **signed)
+        return accepted(self.caller, doubted)
 
     # ---- Reading and writing ---------------------------------------------------------------------
 
@@ -409,8 +404,9 @@ class Gate:
     def _refuse(
         self, session: Session | None, attempt: Attempt, refused: Refusal, **details: Any
     ) -> Reply:
-        is_lost = session and not session.last and self.caller.stateless
-        if is_lost := is_lost and refused.fields == {"error": "invalid_transition"}:
+        named_none = self.caller.stateless and session and not session.last
+        is_lost = named_none and refused.fields == {"error": "invalid_transition"}
+        if is_lost:
             refused = session_missing(self.machine, attempt.name)
         details |= {"refusal_reason": refused.error, "message": str(refused)}
         if len(json.dumps(inputs := excerpt(attempt.inputs))) > MAX_REFUSED_INPUTS:
@@ -435,3 +431,8 @@ class Gate:
         if entry and len(strays) == GIVE_UP_AT:
             reply["next_hint"] = f"{GIVE_UP} {reply['next_hint']}"
         return reply
+
+
+def person(by: str) -> Entry:
+    """Who decided, as they give their name, and the OS user that they did it as."""
+    return checked_inputs({"by": {"type": "string"}}, {"by": by}) | {"user": os_user()}

@@ -9,7 +9,7 @@ from typing import Any
 from dict_machine.errors import excerpt, refusal
 from dict_machine.machine import State, Workflow
 from dict_machine.session import load
-from ledger import Ledger, applied, brief, digest, trusted
+from ledger import Entry, Ledger, applied, brief, digest, trusted
 
 
 def mark_of(action: str, key: str, state: State, inputs: Mapping[str, Any]) -> str | None:
@@ -17,19 +17,30 @@ def mark_of(action: str, key: str, state: State, inputs: Mapping[str, Any]) -> s
     return None if value is None else f"{key}:{digest([action, value])}"
 
 
-def mark_older_steps(ledger: Ledger, action: str, key: str) -> None:
-    """Steps from before `once` was declared count too. Each gets an entry that bears its mark."""
-    for step in map(trusted, ledger.matching("action", action, newest=True)):
-        if "changed" not in step:
-            continue
-        if str(step.get("once")).startswith(f"{key}:") or not step["session"]:
+def claim_of(machine: Workflow, ledger: Ledger, entry: Entry) -> str | None:
+    """How an entry keeps others from taking its action, if it does."""
+    if "changed" in entry:
+        return "was accepted"
+    if entry.get("phase") == "intent":
+        holder = load(machine, ledger, entry["session"])
+        if holder.intent and holder.intent["seq"] == entry["seq"]:
+            return {"running": "is running", "in_doubt": "is in doubt"}.get(holder.status)
+    return None
+
+
+def mark_older_entries(machine: Workflow, ledger: Ledger, action: str, key: str) -> None:
+    """What was done before `once` was declared counts too. Each gets a note that bears its mark."""
+    for entry in map(trusted, ledger.matching("action", action, newest=True)):
+        if str(entry.get("once")).startswith(f"{key}:"):
             return
-        earlier = [entry for entry in ledger.history(step["session"]) if entry["seq"] < step["seq"]]
-        state = applied(map(trusted, earlier), step.get("initial") or {})
-        if mark := mark_of(action, key, state, step["inputs"]):
-            if any(note.get("marks") == step["seq"] for note in ledger.matching("once", mark)):
+        if not (entry["session"] and claim_of(machine, ledger, entry)):
+            continue
+        before = [e for e in ledger.history(entry["session"]) if e["seq"] < entry["seq"]]
+        state = applied(map(trusted, before), entry.get("initial") or {})
+        if mark := mark_of(action, key, state, entry["inputs"]):
+            if any(note.get("marks") == entry["seq"] for note in ledger.matching("once", mark)):
                 return  # All that are older were marked along with it.
-            ledger.append(None, "mark_once", {"seq": step["seq"]}, once=mark, marks=step["seq"])
+            ledger.append(None, "mark_once", {"seq": entry["seq"]}, once=mark, marks=entry["seq"])
 
 
 def check_once(
@@ -41,18 +52,12 @@ def check_once(
     if (mark := mark_of(action, key, state, inputs)) is None:
         why = f"'{action}' is taken once for each '{key}', but the state has none."
         raise refusal("action_error", why, error_type="KeyError", error_message=why)
-    mark_older_steps(ledger, action, key)
-    if (earlier := ledger.find("once", mark, newest=True)) is None:
-        return mark
-    seq, how = trusted(earlier).get("marks", earlier["seq"]), "was accepted"
-    if earlier.get("phase") == "intent":
-        holder = load(machine, ledger, earlier["session"])
-        if not holder.intent or holder.intent["seq"] != seq:
-            return mark  # Nothing came of it.
-        if holder.status not in ("running", "in_doubt"):
-            return mark
-        how = "is running" if holder.running else "is in doubt"
-    value = brief(excerpt(state.get(key) or inputs.get(key)))
-    where = f"at seq {seq}" + (f", in session {earlier['session']}" if earlier["session"] else "")
-    message = f"'{action}' for {key} {value} {how} {where}. It is taken only once."
-    raise refusal("already_done", message, earlier_seq=seq)
+    mark_older_entries(machine, ledger, action, key)
+    for marked in map(trusted, ledger.matching("once", mark, newest=True)):
+        earlier = trusted(ledger.entry(marked["marks"]) or marked) if "marks" in marked else marked
+        if claim := claim_of(machine, ledger, earlier):
+            value, seq = brief(excerpt(state.get(key) or inputs.get(key))), earlier["seq"]
+            where = f"at seq {seq}, in session {earlier['session']}"
+            message = f"'{action}' for {key} {value} {claim} {where}. It is taken only once."
+            raise refusal("already_done", message, earlier_seq=seq)
+    return mark

@@ -9,7 +9,7 @@ from dict_machine.errors import Refusal, agents_code, excerpt, refusal
 from dict_machine.inputs import example_inputs, shown_schemas
 from dict_machine.machine import Reply, Workflow, as_state
 from dict_machine.rules import Attempt, Call, can_repeat, in_doubt, ways_on, why_over
-from dict_machine.session import Session, history_of, observe, summary_of
+from dict_machine.session import Session, history_of, observe, session_of, summary_of
 from ledger import START, Entry, Ledger, LedgerError, brief, printable, receipt_of
 
 SPELL_OUT_AT, GIVE_UP_AT = 3, 5  # refusals in a row
@@ -81,20 +81,19 @@ def hint_for(caller: Caller, session: Session, ways: Mapping[str, Refusal | None
     allowed = open_actions(ways)
     last, streak = session.last or {}, session.refusals_in_a_row
     parts = [GIVE_UP] if streak >= GIVE_UP_AT and not session.running else []
-    if last.get("refusal_reason") in ("rejected", "already_done"):
-        parts.append("Tell the user, and do not try to get round it.")
+    if is_final := last.get("refusal_reason") in ("rejected", "already_done"):
+        parts.append("Tell the user, and do not try to get round it. If they want something else:")
     parts.append(next_step_hint(caller, session, allowed))
     parts += [str(refused) for refused in ways.values() if refused]
     for call, decision in session.decisions.items():
         if decision["phase"] == "approval":
             parts.append(f"A person has approved {excerpt(call)}: repeat that call.")
-    if allowed and last.get("unasked"):
+    if allowed and streak and last.get("unasked"):
         parts.append(
             "No session was given, so this is a new one. To continue an earlier one, pass its"
             " session; get_session lists them."
         )
-    is_stuck = streak >= SPELL_OUT_AT and last["refusal_reason"] not in ("rejected", "already_done")
-    if is_stuck and allowed and session.status == "open":
+    if streak >= SPELL_OUT_AT and allowed and session.status == "open" and not is_final:
         action = last["action"] if last["action"] in allowed else allowed[0]
         parts.append(example_call(caller, session, action, session.handle))
     return " ".join(parts)
@@ -138,13 +137,14 @@ def accepted(caller: Caller, session: Session) -> Reply:
     return {"action": entry["action"], "state": session.state} | outlook(caller, session, entry)
 
 
-def answered_again(caller: Caller, session_then: Session, session: Session) -> Reply:
+def answered_again(caller: Caller, ledger: Ledger, session: Session, seq: int) -> Reply:
+    until_then = [entry for entry in history_of(ledger, session.handle) if entry["seq"] <= seq]
     hint = (
         "This is the answer that the idempotency_key has had before: nothing new was done. To start"
         " new work, send a new key or none, and call reset_session if you need a new session."
     )
     now = {"session": session.handle, "replayed": True, "next_hint": hint}
-    return accepted(caller, session_then) | now
+    return accepted(caller, session_of(session.machine, until_then)) | now
 
 
 def refused_reply(

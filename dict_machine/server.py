@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 from dict_machine.commits import SharedLedger
@@ -28,7 +29,7 @@ SESSION_VIEWS = {"state": "A session's state.", "history": "Every attempt in a s
 INVALID_PARAMS, INTERNAL_ERROR, RESOURCE_NOT_FOUND = -32602, -32603, -32002
 MAX_CONNECTIONS = 100_000  # whose current session is remembered
 MAX_QUESTIONS = 100  # that have been put to a client, and not answered
-PROGRESS_SECONDS = 1
+FIRST_PROGRESS_SECONDS = 0.1  # and then each second
 
 
 class Settings(NamedTuple):
@@ -179,11 +180,12 @@ class Handlers:
         if not (isinstance(action, str) and action in self.machine.effects):
             return await self.result_of(work)
         # If this request is cancelled, the effect still ends on its thread, and is recorded.
-        effect, seconds = asyncio.wrap_future(self.workers.submit(work, is_slow=True)), 0
-        while not effect.done():
+        effect = asyncio.wrap_future(self.workers.submit(work, is_slow=True))
+        for seconds in count():
+            await asyncio.wait([effect], timeout=1 if seconds else FIRST_PROGRESS_SECONDS)
+            if effect.done():
+                break
             await context.session.report_progress(seconds, message=f"{action}: {seconds} s")
-            await asyncio.wait([effect], timeout=PROGRESS_SECONDS)
-            seconds += PROGRESS_SECONDS
         return effect.result()
 
     def tool_result(self, reply: Reply) -> Any:

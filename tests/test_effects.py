@@ -168,6 +168,19 @@ def test_once_holds_for_plain_steps_older_steps_and_erased_steps(home):
     assert verified(home)["ok"]
 
 
+def test_once_holds_for_a_doubt_from_before_it_was_declared(home):
+    shop = Shop(once={})
+    shop.will(TimeoutError())
+    with shop.machine.open(home) as gate:
+        doubted = case(gate)
+        gate.step(*FIVE)
+    with Shop().machine.open(home) as gate:
+        case(gate)
+        assert "is in doubt at seq 2" in gate.step(*FIVE)["message"]
+        gate.settle(doubted, happened=True, by="me")
+        assert "was accepted" in gate.step(*FIVE)["message"]
+
+
 def test_once_does_no_more_work_in_a_larger_store(home):
     with Shop(effects=(), keyed=False).machine.open(home) as gate:
 
