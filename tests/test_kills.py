@@ -160,15 +160,18 @@ class Desk:
 
     def one_life(self, gate, chance):
         """Work through a new server until it is killed, and return the orders that it touched."""
-        fate, orders = {"delay": 0.08}, set()
+        fate, orders = {"delay": 0.05}, set()
         if chance.random() < 0.25:
             room = chance.choice([0, 5000, store(self.home).stat().st_size])
             fate |= {"fills_at": chance.choice(POINTS), "room": room}
         with server(self.home, self.keyed, **fate) as client:
-            (killer := threading.Timer(chance.uniform(0, 0.3), client.child.kill)).start()
-            reply = {}
+            # Its last moments begin at a try, not at a time, so a slow machine gets as much done.
+            killer = threading.Timer(chance.uniform(0, 0.08), client.child.kill)
+            first_try_at_risk = chance.randrange(3)
             with suppress(ConnectionError):
-                while reply.get("error") != "ledger_error":
+                for tries in itertools.count():
+                    if tries == first_try_at_risk:
+                        killer.start()
                     orders.add(order := f"N-{next(self.tries) // TRIES_AN_ORDER}")
                     reply = self.try_a_refund(client, gate, order, chance)
                     self.answers.append(reply.get("error", "ok"))
@@ -183,6 +186,15 @@ class Desk:
         for order in paid.keys() & orders:
             stands = {standing(gate, session) for session in self.sessions[order]}
             assert stands & {"running", "in_doubt", "refunded"}, f"{order} was paid unseen."
+
+    def end_every_doubt(self, client, gate):
+        for order, sessions in self.sessions.items():
+            for session in sessions:
+                if standing(gate, session) == "in_doubt" and not self.keyed:
+                    settle_by_the_banks_log(gate, self.home, session, order, None)
+                elif standing(gate, session) == "in_doubt":
+                    client.step(*REFUND, session=session)
+                assert standing(gate, session) not in ("running", "in_doubt")
 
     def kills_in_effects(self):
         return sum(point in IN_AN_EFFECT for point in self.deaths)
@@ -207,16 +219,18 @@ def test_kills_at_random_among_rivals_on_a_filling_disk(home, keyed, full):
         with ThreadPoolExecutor(RIVALS) as pool:
             list(pool.map(desk.work, range(RIVALS), [kills] * RIVALS))
         desk.audit(gate, desk.sessions.keys())
+        with server(home, keyed) as client:
+            desk.end_every_doubt(client, gate)
     paid, entries = payments(home), bodies(home)
     order_of = {session: order for order, own in desk.sessions.items() for session in own}
     refunds = [entry for entry in entries if entry["action"] == "refund" and "changed" in entry]
     refunded = Counter(order_of[entry["session"]] for entry in refunds)
-    assert refunded <= paid and len(refunded) >= kills // 10
+    assert refunded == paid == dict.fromkeys(paid, 1) and len(paid) >= kills // 10
     assert verified(home, *filter(None, desk.receipts))["problems"] == []
 
     answers = Counter(desk.answers)
     print(f"{len(desk.deaths)} kills, {desk.kills_in_effects()} of them inside an effect")
-    print(f"{len(paid)} payments, {len(refunded)} accepted", Counter(desk.deaths), answers)
+    print(f"{len(paid)} payments", dict(answers))
     assert len(desk.deaths) >= kills and desk.kills_in_effects() >= kills / 10
     if full:  # Every kind of trouble has really been met.
         assert {"busy", "already_done", "in_doubt", "ledger_error"} <= answers.keys()
