@@ -7,6 +7,9 @@ command, and a person approves the tag. Whoever starts the server sets:
     RELEASE_GATE_REPO     the git repository (default: the current folder)
     RELEASE_GATE_TIMEOUT  the seconds after which the tests have failed (default: 600)
 
+The checkout has no untracked file, virtual environment or submodule. The command must test the code
+in its current folder, not an installed copy.
+
 The tests are the commit's own, and run with the server's rights. Whoever can commit can weaken
 them, so look at a commit before you approve its tag.
 
@@ -43,7 +46,6 @@ GRAPH: Graph = {
 
 VERSION = re.compile(r"v?\d\w*([.+-]\w+)*", re.ASCII)  # So git cannot take one for an option.
 OUTPUT_KEPT = 2000  # bytes, from the end of a failed run
-SECRETS = {"LEDGER_KEY", "RELEASE_GATE_TOKEN"}  # The tests' environment goes without them.
 
 
 def run_tests(
@@ -98,10 +100,17 @@ MACHINE = Machine(
 # ---- Other programs. None may read or write the server's stdio, which is the client's. -----------
 
 
+def child_environment() -> dict[str, str]:
+    """Ours, less the server's secrets and whatever would point git at another folder."""
+    withheld = "LEDGER_KEY", "RELEASE_GATE_TOKEN", "GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"
+    return {name: value for name, value in os.environ.items() if name not in withheld}
+
+
 def git(folder: str, *arguments: str) -> str:
     """What git printed. If it says no, that is a Refusal; if it is killed, nobody knows."""
     done = subprocess.run(
         ["git", "-C", folder, *arguments],
+        env=child_environment(),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         encoding="utf-8",
@@ -121,7 +130,7 @@ def failure_of(command: str, folder: str) -> str | None:
             command,
             shell=True,
             cwd=folder,
-            env={name: value for name, value in os.environ.items() if name not in SECRETS},
+            env=child_environment(),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

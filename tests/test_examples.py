@@ -201,6 +201,13 @@ def test_changes_during_and_after_the_run_are_not_released(releases, repo):
     assert repo.tags() == {"v1.0.0": passed}
 
 
+def test_a_server_begun_in_a_git_hook_leaves_the_branch_alone(releases, repo, monkeypatch):
+    repo.commit("true")
+    monkeypatch.setenv("GIT_DIR", str(repo.folder / ".git"))
+    assert run_tests(releases)["state"]["stage"] == "passed"
+    assert repo.git("branch", "--show-current")
+
+
 def test_a_tag_that_exists_is_never_moved_or_claimed(releases, repo):
     first = repo.commit("true")
     run_tests(releases)
