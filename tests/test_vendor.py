@@ -67,7 +67,7 @@ def test_it_opens_with_its_contents_and_holds_only_what_it_uses():
     for number, title in contents:
         assert lines[int(number) - 1].strip("#= ") == title
     left_out = {f"dict_machine/{file.name}" for file in PACKAGE} - {title for _, title in contents}
-    assert left_out == {f"dict_machine/{name}.py" for name in ("__init__", "vendor")}
+    assert left_out == {f"dict_machine/{name}.py" for name in ("__init__", "tables", "vendor")}
     assert not [
         line for line in lines if re.match(r"\s*from (dict_machine|ledger)\b.* import", line)
     ]
@@ -96,7 +96,9 @@ def test_imports_point_down_and_need_nothing_but_the_sdk():
     assert needs["ledger"] == needs["need_coffee"] == set()
 
 
-@pytest.mark.parametrize("agent", [COFFEE, *ROOT.glob("examples/*.py")], ids=lambda f: f.name)
+@pytest.mark.parametrize(
+    "agent", [COFFEE, TRIAGE, *ROOT.glob("examples/*.py")], ids=lambda f: f.name
+)
 def test_an_agent_imports_only_public_names(agent):
     for module, names, _ in imports_of(agent):
         if module.startswith(("dict_machine", "ledger")):
@@ -115,7 +117,7 @@ def test_an_agent_may_take_every_name_at_once(tmp_path):
     names = [name for name in {*bound, *(read & vars(builtins).keys())} if name[:2] != "__"]
     spoil = f"    {' = '.join(sorted(set(names) - {'run', 'MACHINE'}))} = None\n"
     source = GATE.replace("    run(MACHINE)", f"{spoil}    run(MACHINE)")
-    vendor(tmp_path, source.replace("bool(", "("))
+    vendor(tmp_path, source.replace("bool(", "(") + "from dict_machine.tables import *\n")
     assert "verify: intact" in command(tmp_path / "one.py", "demo").stdout
     call(sys.executable, "-m", "ruff", "check", "--select", "F821", "one.py", cwd=tmp_path)
 
