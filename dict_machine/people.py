@@ -141,7 +141,14 @@ DIALOG_COLUMNS = 74
 # Codex can accept a form with no field by itself, and with no default takes a stray Enter for yes.
 APPROVAL_FORM = {
     "type": "object",
-    "properties": {"approve": {"type": "boolean", "title": "Approve", "default": False}},
+    "properties": {
+        "approve": {
+            "type": "boolean",
+            "title": "Approve",
+            "description": "Set this to approve. Left as it is, it rejects.",
+            "default": False,
+        }
+    },
     "required": ["approve"],
 }
 

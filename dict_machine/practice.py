@@ -19,7 +19,20 @@ from dict_machine.people import agrees_to
 from dict_machine.server import ToolCall, call_tool
 from dict_machine.session import summary_of
 from dict_machine.text import say_timeline
-from ledger import DIM, GREEN, RED, START, CommandError, Ledger, Options, brief, os_user, say, warn
+from ledger import (
+    DIM,
+    GREEN,
+    RED,
+    START,
+    YELLOW,
+    CommandError,
+    Ledger,
+    Options,
+    brief,
+    os_user,
+    say,
+    warn,
+)
 
 DEMO_EXAMPLE = 'run(MACHINE, demo=[("first_action", {"an_input": 1}), ("next_action", {})])'
 SDK_REQUIREMENT = "mcp>=2.4.1,<3"
@@ -37,7 +50,11 @@ def need_sdk() -> None:
 
 
 def say_reply(reply: Reply) -> None:
-    if "error" in reply:
+    if reply.get("error") == "awaiting_approval":
+        say(f"  WAITING: {reply['message']}", YELLOW)
+    elif reply.get("error") == "in_doubt":
+        say(f"  IN DOUBT: {reply['message']}", RED)
+    elif "error" in reply:
         say(f"  REFUSED {reply['error']}: {reply['message']}", RED)
     else:
         if "state" in reply:

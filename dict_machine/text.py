@@ -12,13 +12,13 @@ from typing import Any
 from ledger import DIM, RED, YELLOW, Entry, brief, damaged, fault_text, printable, say, shorten
 
 PHASE_MARKS = {
-    "request": "WAITING",
+    "request": "ASKED",
     "approval": "decided",
     "rejection": "decided",
     "intent": "intent",
     "settlement": "settled",
 }
-MARK_COLOURS = {"WAITING": YELLOW, "REFUSED": RED, "DOUBT": RED, "DAMAGED": RED}
+MARK_COLOURS = {"ASKED": YELLOW, "REFUSED": RED, "DOUBT": RED, "DAMAGED": RED}
 
 
 def say_table(rows: Sequence[Sequence[object]], width: int = 60) -> None:

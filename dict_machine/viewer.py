@@ -155,14 +155,14 @@ def sessions_diff_command(ledger: Ledger, options: Options) -> None:
         say("Their states are the same.")
 
 
-def fallen_into_doubt(machine: Workflow, ledger: Ledger, running: set[str]) -> Iterator[Session]:
-    """A runner that dies writes no entry, so each of these sessions has to be asked."""
-    for handle in sorted(running):
+def newly_stuck(machine: Workflow, ledger: Ledger, begun: set[str]) -> Iterator[Session]:
+    """Of these sessions, those that now need a person. A runner that dies writes no entry."""
+    for handle in sorted(begun):
         history = ledger.history(handle)
         session = observe(machine, ledger, history) if history else None
         if not (session and session.running):
-            running.remove(handle)
-        if session and session.status == "in_doubt":
+            begun.remove(handle)
+        if session and session.status in ("waiting", "in_doubt"):
             yield session
 
 
@@ -176,11 +176,12 @@ def watch_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
     earlier = [entry for entry in ledger.history(only) if entry["seq"] <= last] if only else newest
     for entry in deque(earlier, options.limit):
         say_log_line(entry)
-    running = set()
+    begun = set()
     for session in pending(machine, ledger):
         if only in (None, session.handle):
             say_pending(session)
-            running |= {session.handle} if session.running else set()
+            if session.running:
+                begun.add(session.handle)
     while not options.once:
         sys.stdout.flush()
         sleep(0.2)
@@ -189,8 +190,9 @@ def watch_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
                 last = entry["seq"]
                 if only in (None, entry["session"]):
                     say_log_line(entry)
-                    running |= {entry["session"]} if entry.get("phase") == "intent" else set()
-            for session in fallen_into_doubt(machine, ledger, running):
+                    if entry.get("phase") in ("request", "intent") and entry["session"]:
+                        begun.add(entry["session"])
+            for session in newly_stuck(machine, ledger, begun):
                 say_pending(session)
         except LedgerError as error:  # A long import, say. The tail outlasts it.
             warn(str(error))
