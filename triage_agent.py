@@ -254,7 +254,7 @@ WRAPPERS = {
 }
 NEWS = {  # How a change is reported, by the status that the ticket had.
     "waiting": "Changed",
-    "closed": "Open again, and back in the queue",
+    "closed": "Back in the queue",
     "in_progress": "Changed while in progress (see tickets --changed)",
     "resolved": "Changed after it was resolved (see tickets --changed)",
     "escalated": "Changed after it was escalated (see tickets --changed)",
@@ -280,7 +280,6 @@ def export_layout(named: dict[str, str]) -> Layout:
 
 
 def rows_in(table: Table, prefix: str = "", take_closed: bool = False) -> Iterator[Row]:
-    seen: dict[str, int] = {}
     for record in with_progress(table, "ticket"):
         skip = record.mark() or ""
         if skip in ("not a ticket", "pull request"):
@@ -294,29 +293,25 @@ def rows_in(table: Table, prefix: str = "", take_closed: bool = False) -> Iterat
             raise ValueError(f"{record.place} has {fault} in its id, {id!r:.60}")
         if not (subject or body or skip):
             raise ValueError(f"{record.place} has the id {own_id!r}, but neither subject nor body")
-        if id not in seen:
-            seen[id] = hash((subject, body, skip))
-            skip = "" if skip == "closed" and take_closed and (subject or body) else skip
-            yield {"id": id, "subject": subject, "body": body, "skip": skip}
-        elif seen[id] == hash((subject, body, skip)):
+        if table.repeats(record, "id", (subject, body, skip)):
             yield {"skip": "repeated"}
         else:
-            first = next(earlier.place for earlier in table if earlier.text("id") == own_id)
-            raise ValueError(f"{record.place} repeats the id {own_id!r} of {first}, but differs")
+            skip = "" if skip == "closed" and take_closed and (subject or body) else skip
+            yield {"id": id, "subject": subject, "body": body, "skip": skip}
 
 
 def paired(
     ledger: Ledger, rows: Iterable[Row], same_source: bool
 ) -> Iterator[tuple[Row, Ticket | None]]:
     """Each row, and the ticket on record under its id. It stops if they are not the same ticket."""
-    doubt, any_alike = None, False
+    doubt, alike, unlike = None, 0, 0
     for row in rows:
         ticket = look_up(ledger, row["id"]) if "id" in row else None
         if ticket and ticket.status != "forgotten" and row.get("skip") != "deleted":
             old, has_body = trusted(ticket.text)["inputs"], bool(row["body"])
             row = row | {field: old[field] for field in COLUMNS if not row[field]}  # Left out.
             if same_source or row["subject"] == old["subject"]:
-                any_alike = True
+                alike += 1
             elif row["body"] != old["body"] or not has_body:
                 doubt = ValueError(
                     f"ticket {ticket.id} is {old['subject']!r:.60} on record and"
@@ -325,8 +320,9 @@ def paired(
                 )
                 if has_body:
                     raise doubt
+                unlike += 1
         yield row, ticket
-    if doubt and not any_alike:  # With no bodies to go by, one like subject vouches for the rest.
+    if doubt and unlike > alike:  # With no bodies to go by, most subjects must be as they were.
         raise doubt
 
 
@@ -357,7 +353,7 @@ def add_tickets(
                 if text != ticket.text["inputs"]:
                     ledger.append(None, UPDATE, text, topic=UPDATES_OF.format(id))
                 if ticket.status == "closed":
-                    inputs = {"id": id, "reason": "It was closed, but is open again."}
+                    inputs = {"id": id, "reason": "It was closed, and then imported again."}
                     ledger.append(None, REOPEN, inputs, topic=id, number=next(numbers))
                 fate = "changed"
                 news[NEWS[ticket.status]].append(id)
@@ -442,8 +438,9 @@ def reopen_command(ledger: Ledger, options: Namespace) -> None:
         ledger.require_format(2)
         inputs = {"id": id, "reason": reason}
         ledger.append(None, REOPEN, inputs, topic=id, number=count_joined(ledger) + 1)
-    earlier = f" Its earlier work is in session {ticket.latest['session']}."
-    say(f"Ticket {id} is at the back of the queue.{earlier if ticket.latest['session'] else ''}")
+    session = ticket.latest["session"]
+    earlier = f" Its earlier work is in session {session}." if session else ""
+    say(f"Ticket {id} is at the back of the queue.{earlier}")
 
 
 def strays_of(ledger: Ledger, own: list[Entry]) -> Iterator[Entry]:

@@ -35,12 +35,13 @@ def seconds(work, *arguments):
 
 
 def command(home, *words):
-    """The seconds that a command took, and its peak memory in MB."""
+    """How long a command took, and its peak memory in MB."""
     start = time.perf_counter()
     line = [sys.executable, "-m", "triage_agent", *map(str, words), "--home", str(home)]
     _, status, usage = os.wait4(subprocess.Popen(line, stdout=subprocess.DEVNULL).pid, 0)
     assert status == 0, line
-    return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 977)
+    took = f"{time.perf_counter() - start:.1f} s ({usage.ru_utime + usage.ru_stime:.1f} s of CPU)"
+    return took, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 977)
 
 
 def write_export(path, count, body=BODY, status="open"):
@@ -68,7 +69,7 @@ def decide(gate, count):
 
 def speed(folder):
     def show(title, home, *words):
-        print(f"{title}: {command(home, *words)[0]:.1f} s", flush=True)
+        print(f"{title}: {command(home, *words)[0]}", flush=True)
 
     count = 50_000 + CLAIMS
     export = write_export(folder / "tickets.csv", count)

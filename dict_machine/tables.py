@@ -15,8 +15,9 @@ import csv
 import io
 import json
 import re
+import struct
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import chain, islice, zip_longest
@@ -173,9 +174,11 @@ class Table:
         self.header = lru_cache(maxsize=1000)(partial(header_from, layout))
         self.columns: dict[str, str] = {}  # column: field
         self.notes: list[str] = []
+        self.seen = defaultdict[bytes, bytearray](bytearray)
 
     def __iter__(self) -> Iterator[Record]:
         self.columns, self.notes = {}, []
+        self.seen.clear()
         try:
             start = self.open().read(2 * WINDOW).lstrip("\ufeff")
             if not start.strip():
@@ -198,6 +201,20 @@ class Table:
         for field in self.layout.optional if self.columns else []:
             if field not in self.columns.values():
                 self.notes.append(f"It has no {field}. If it should, give --{field}-column.")
+
+    def repeats(self, record: Record, field: str, content: tuple[object, ...]) -> bool:
+        """Whether this pass has met its field's value before, which must be with this content."""
+        name = record.text(field)
+        # Packed hashes take 16 bytes a record. A dict would take more than a short row does.
+        hashes = struct.pack("qq", hash(name), hash(content))
+        bucket = self.seen[hashes[:2]]
+        if hashes[:8] not in bucket:
+            bucket += hashes
+            return False
+        if hashes in bucket:
+            return True
+        first = next(earlier.place for earlier in self if earlier.text(field) == name)
+        raise ValueError(f"{record.place} repeats the {field} {name!r} of {first}, but differs")
 
     def open(self, errors: str = "strict") -> io.TextIOWrapper:
         return io.TextIOWrapper(io.BytesIO(self.data), self.encoding, errors, newline="")

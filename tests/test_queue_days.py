@@ -96,7 +96,7 @@ def test_a_ticket_that_is_now_closed_leaves_the_queue(queue, lead, monkeypatch, 
 
 def test_a_closed_ticket_that_is_open_again_comes_back(queue, lead):
     lead.imports([ticket(1, status="solved")])
-    assert "back in the queue: 01" in lead.imports([ticket(1, body="Still broken.")])
+    assert "Back in the queue: 01" in lead.imports([ticket(1, body="Still broken.")])
     assert drained(queue) == [("02", 2), ("03", 1), ("01", 0)]
     assert queue.get_session()["ticket"]["body"] == "Still broken."
 
@@ -114,6 +114,7 @@ def test_all_takes_the_closed_ones(lead):
         [ticket(4), ticket(2), ticket(1, subject="Another", body="story")],
         [ticket(4), ticket(1, subject="Another", body="story", state="closed")],
         "id,title\n04,Fourth\n01,Another\n",
+        "id,title\n03,Third\n02,subject 2\n01,Another\n",
     ],
 )
 def test_a_second_source_is_stopped_until_it_has_a_prefix(queue, lead, home, other):
