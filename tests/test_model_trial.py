@@ -93,7 +93,9 @@ def test_the_trial_reports_what_happened_in_each_style(tmp_path):
     assert json.loads(talks[1]["messages"][-1]["content"])["state"]["stage"] == "fulfilled"
 
 
-def test_an_order_that_time_cuts_short_is_not_counted():
+def test_an_order_that_time_cuts_short_is_not_counted(full):
+    if not full:
+        pytest.skip("it needs --full")
     over = threading.Event()
     with endpoint(lambda request: over.wait() and None) as url:
         try:
@@ -103,7 +105,9 @@ def test_an_order_that_time_cuts_short_is_not_counted():
     assert rows(done)["orders tried"] == ["0 of 1", "0 of 1"]
 
 
-def test_an_endpoints_error_ends_the_trial_and_is_shown():
+def test_an_endpoints_error_ends_the_trial_and_is_shown(full):
+    if not full:
+        pytest.skip("it needs --full")
     with endpoint(lambda request: (400, {"error": "tiny does not support tools"})) as url:
         done = trial(url, code=1)
     assert 'answered 400: {"error": "tiny does not support tools"}' in done.stderr
