@@ -715,19 +715,19 @@ LOG = r"""(?x) (?:\.log|\.out|\.output|/logs?/[\w-]++)(?:["']?\s*(?:$|[|;&]|2>|-
 TRIMMINGS = r"""(?x) \ (?:2>&1|[12&]?>\ ?/dev/null) | ^(?:time|timeout\ \d+s?)\ | ;\s?$
   | (?:;|&&|\|\|)\ ?(?:true\b|echo\b[^;&|>]{0,80}$) | \ \#[^\n"']{0,200}$"""
 FILTERS = r' ?\|&? ?(?:head|tail|cat|tee|grep)\b(?:[^|;&"]|"[^",}]{1,80}"){0,200}'
+PRINTING = r"(?:echo|print|Write-|console\.log)[^;&|]*"
 IDENTIFIER = r'\b\w*[\d_]\w*+(?!":)|\b\w++(?:[./@-]\w++)+|(?<=")\w++(?="[],}])'  # not prose
 OWN_SCRIPT = r"\b(?:python[\d.]*|node|ruby|php|perl) [\w./-]+\.\w+\s*(?:$|2>|\|)"
 
 # What a result says.
-EXIT_CODE = r"(?i)(?:exit (?:code|status)\W*\d+)?"
-NOTHING_SAID = (
-    rf"{EXIT_CODE}|\W*|[\w (,]{{0,40}}\b(?:no|0) (?:output|match|result|file|hit).{{0,80}}"
-)
+EXIT_CODE = r"(?i:exit\ (?:code|status)\W*\d+)?"
+NOTHING_SAID = rf"""(?ix) {EXIT_CODE} | \W* | [^[]{{0,40}}\[\][^[]{{0,40}}
+  | [\w (,]{{0,40}}\b(?:nothing\ found|(?:no|0)\ (?:output|match|result|file|hit)).{{0,80}}"""
 NOT_INSTALLED = r"""(?x) \b[\w.-]{1,40}:\ command\ not\ found(?!:) | command\ not\ found:\ \S+
-  | \#\ \S{1,40}:\ not\ found | \S{1,40}\ is\ not\ recognized\ as"""
-BENCHMARK = r"^time |(?<![\w-])-{0,2}(?:bench|hyperfine|timeit)"
+  | sh:\ 1:\ \S{1,40}:\ not\ found | \S{1,40}\ is\ not\ recognized\ as"""
+BENCHMARK = r"^time |(?<![a-z-])-{0,2}(?:bench|perf(?![a-z])|hyperfine|timeit)"
 MEASURED = r"(?i)\b(?:took|elapsed|mean|median|average)\W{1,4}\d"
-PASSED = r"(?i)\bpass(?:ed|ing)?\b|^ok\b|\bok$"
+PASSED = r"(?i)\bpass(?:ed|ing)?\b|^ok\b|\bok$|\b0 fail|failures\W{1,3}0\b"
 STILL_GOING = r"""(?aix) no\ new\ output | \bno(?:thing|\ \w+)\ yet\b
   | not\ (?:yet\ )?(?:ready|finished|complete)
   | \b(?:still|(?:status|state|phase|health)["']?[:=>]\W{0,3})\ ?
@@ -746,8 +746,9 @@ RATE_LIMIT = r"""(?aix) (?:http|status|code)\W?\W?_?429\b
   | (?<![\w.:/\#-])(?<!line\ )429(?![\w/-]|[.:,]\d|\ (?:passed|(?:test|error|file|line|byte|m)s)\b)
   | (?<![\w/])(?:rate[ _-]?limit(?:s|ed|ing|_?error|_?exceeded)?|too[ _]?many[ _]?requests
     |throttl(?:ed|ing)|resource.exhausted)(?![\w/]|\.\w)"""
-SPENT_QUOTA = r"""(?ix) \b(?:month|daily|week|per.day|today|billing|credits?\b|balance|funds)
-  | used.up | insufficient.quota | \b(?:upgrade|your)\ (?:\w+\ )?(?:plan|subscription)"""
+SPENT_QUOTA = r"""(?ix) \b(?:month|daily|week|per.day|today|tomorrow|resets.on|used.up|allowance
+  | billing|credits?\b|balance|funds|purchase|insufficient.quota
+  | (?:upgrade|your)\ (?:\w+\ )?(?:plan|subscription))"""
 BRIEF_LIMIT = r"(?i)(?:per|a|each|/).?(?:min|sec)|\b[rt]pm\b"
 RETRY_AFTER = r"""(?ix) (?:retry.after|(?:retry|try\ again)\ in) \W{0,4} (\d{1,6}+(?:\.\d+)?)(?!-)
   \ ?(?: (ms\b|milli) | (m\b|min) | (h\b|hour) )?"""
@@ -798,28 +799,39 @@ def observe(event: Event) -> Observation:
 def shown_by(kind: Kind, error: bool, page: str, command: str) -> list[tuple[int, ...]]:
     """The lines in which a call can bring something new."""
     if kind == "think":  # They are in the thought itself, and not in its number.
-        return lines_of(re.sub(r"\d+", "", command), "")
+        return lines_of(re.sub(r"\d+", "", command))
+    if kind == "change" and not error:
+        return []
+    is_shell = not re.match(r"\s*(?:\{|[A-Z][a-z]* )", command)  # neither JSON nor a sentence
+    lines = lines_of(page if is_shell else without_quotations(page, command), command)
     if kind == "run" and not error:  # To run on a new target may change it, whatever the answer.
-        targets = " ".join(sorted(set(re.findall(IDENTIFIER, command))))
-        return lines_of(page, command) + lines_of(targets, "")
-    return [] if kind == "change" and not error else lines_of(page, command)
+        targets = re.findall(ARGUMENT if is_shell else IDENTIFIER, re.sub(PRINTING, "", command))
+        lines += lines_of(" ".join(sorted(set(targets))))
+    return lines
 
 
-def lines_of(page: str, command: str) -> list[tuple[int, ...]]:
-    """Hashes for each line that does more than echo the call. It is new only if all of them are."""
-    lines = [line for line in map(str.strip, page.splitlines()) if line not in command]
-    hashes: list[tuple[int, ...]] = [*zip(map(binascii.crc32, map(str.encode, lines[2:-2])))]
-    # A heading or a footer, like "lines 5 to 9 of a.c", is also tried without the call's words.
-    echoes = set(re.findall(r"\w+", command))
-    for line in {*lines[:2], *lines[-2:]}:
-        if own := [word for word in re.findall(r"\w+|\S", line[:120]) if word not in echoes]:
-            forms = {line, " ".join(own) + line[120:]}
-            hashes.append(tuple(binascii.crc32(form.encode()) for form in forms))
+def lines_of(page: str, command: str = "") -> list[tuple[int, ...]]:
+    """Hashes for each line of a result. A line is new only if all of its hashes are."""
+    printed = " ".join(re.findall(PRINTING, command))
+    lines = [line for line in map(str.strip, page.splitlines()) if line not in printed]
+    # A heading or a footer, like "lines 5 to 9 of a.c", is also tried without the call's words
+    # and, around a long body, without numbers. A bare answer, like "a.c is there", keeps both.
+    echoes = set(re.findall(r"\w+", command)) if len(lines) > 3 else set()
+    words = r"[^\W\d]+|[^\w\s]" if len(lines) > 6 else r"\w+|\S"
+    shapes = {
+        line: " ".join(word for word in re.findall(words, line[:120]) if word not in echoes)
+        for line in lines[:3] + lines[-3:]
+    }
+    hashes: list[tuple[int, ...]] = [*zip(map(binascii.crc32, map(str.encode, lines[3:-3])))]
+    for line, shape in shapes.items():
+        is_data = [*shapes.values()].count(shape) > 1  # Rows look alike, and headings do not.
+        forms = {line} if is_data else {line, shape + line[120:]}
+        hashes.append(tuple(binascii.crc32(form.encode()) for form in forms))
     return hashes
 
 
 def without_quotations(text: str, command: str) -> str:
-    """An error that quotes its own command is still the same error."""
+    """A result that quotes its own command, as a denial does, is still the same result."""
     for phrase in command, *re.findall(r'": ?"([^"\\]+)"', command):
         if len(words := phrase.split()) > 1:
             text = text.replace(" ".join(words), "")
@@ -925,7 +937,7 @@ def has_failed(event: Event) -> bool:
 # scans or looks a bounded way ahead, which keeps matching linear in the text.
 
 COLOUR = r"\x1b\[[0-9;?]{0,40}[A-Za-z]"
-NOISE = r"""(?ax) \b(?=[0-9a-fA-FlpPrRsStTz])(?:  # For speed: what a branch can start with.
+NOISE = r"""(?ax) \b(?=[0-9a-fA-FlpPrRsStT])(?:  # For speed: what a branch can start with.
     (?=\d)(?: \d{4}[-/]\d\d[-/]\d\d(?:T[\d:.]+)? | \d\d?:\d\d:\d\d(?:[.,]\d+)?  # dates, times
       | 1\d{9,12}\b | (?<=\w\[)\d{3,7}\]:                       # Unix times, sshd[4100]:
       | (?:\d{1,9}(?:\.\d{1,20})?\ ?(?:[nuµm]?s|m|h|(?:milli)?sec(?:ond)?s?|min(?:ute)?s?)){1,3}\b
@@ -935,8 +947,8 @@ NOISE = r"""(?ax) \b(?=[0-9a-fA-FlpPrRsStTz])(?:  # For speed: what a branch can
   | (?i:process)\ \d{3,} | (?i:duration|elapsed|took)\w{0,8}\W{1,4}[\d.]+
   | (?:tmp|Temp|folders/[\w/]{1,60}/T)[/\\]{1,4}                # a temporary path,
     (?:tmp|(?![a-z_-]{1,40}\d{0,3}\.[a-z]{1,4}\b))[\w.-]+       # unless a person could name it
-  | pytest-\d+ | line\ \d+,\ in\b    # An edit shifts a traceback's line numbers,
-  | (?:ba|z)?sh:\ (?:\w+\ )?\d+: )  # and a shell counts its lines."""
+  | pytest-\d+ | line\ \d+,\ in\b )  # An edit shifts the line numbers in a traceback."""
+SHELL_LINE = r"(sh: (?:\w+ )?)\d+:"  # A lasting shell counts its lines, where a new one says 1.
 # What says what went wrong, the surest sign first.
 DIAGNOSES = [
     r"(?:Error|Exception|(?i:\b(?:error|fatal|panic)))\b[^:]{0,12}: +\S|^E {2,}\S",
@@ -985,7 +997,7 @@ def digest(*parts: object) -> str:
 
 def denoise(text: str) -> str:
     """Remove what differs between two runs of the same thing. "12 failed" keeps its 12."""
-    return re.sub(NOISE, "#", re.sub(COLOUR, "", text))
+    return re.sub(NOISE, "#", re.sub(SHELL_LINE, r"\g<1>1:", re.sub(COLOUR, "", text)))
 
 
 def shorten(text: str, size: int) -> str:
@@ -1169,10 +1181,11 @@ def store(write: bool = False, patience: int = 10) -> Iterator[sqlite3.Connectio
         with ExitStack() as on_error:
             db = on_error.enter_context(closing(connect(path, write)))
             db.execute(f"PRAGMA busy_timeout = {patience * 1000}")
-            is_current = format_of(db) == STORE_VERSION  # Nothing is set on another program's file.
+            version = format_of(db)  # First, so that nothing is set on another program's file.
+            is_ready = version == STORE_VERSION or (version > 0 and not write)
             db.executescript(SETTINGS)
-            db.execute("BEGIN IMMEDIATE" if write or not is_current else "BEGIN")
-            if not is_current:
+            db.execute("BEGIN IMMEDIATE" if write or not is_ready else "BEGIN")
+            if not is_ready:
                 upgrade(db, path)
             yield db
             db.commit()
@@ -1564,7 +1577,7 @@ def claude_outcome(report: JsonObject) -> Outcome:
         return plain_outcome(response)
     # Only a batch reports what the client rejected itself, and only in the words the model saw.
     text = re.sub("</?tool_use_error>", "", text_of(response))
-    if DENIAL in text or re.match(r"The user doesn't want|\[Request interrupted|Cancelled", text):
+    if DENIAL in text or re.search(r"^The user doesn't want|^Cancelled|\[Request interrupt", text):
         return None
     rejected = r"<tool_use_error>|Exit code [1-9]|(?i:.*(?:approv|permission|denied|blocked|hook))"
     return (
@@ -1751,9 +1764,7 @@ def before_call(client: Client, ids: Ids, payload: JsonObject) -> Reaction:
     call = call_in(ids, payload)
     if not is_dead_end(read_run(ids, HOOK_PATIENCE), call):
         return {}
-    line = (
-        f"need-coffee denied {name_of(call)}, which kept repeating. Your next message lifts this."
-    )
+    line = f"need-coffee denied {name_of(call)}, which kept repeating. Your next message lifts it."
     return {"to_model": DENIAL, "to_person": line, "dead_end": True}
 
 
@@ -1841,10 +1852,10 @@ def call_in(ids: Ids, report: JsonObject) -> Event:
         asides = ["wait_for_previous", "explanation", "instruction", "justification"]
         asides += ["description", "timeout", "timeout_ms"] if "command" in given else []
         kept = {name: value for name, value in given.items() if name not in asides}
-        is_shell = list(kept) == ["command"] and isinstance(kept["command"], str)
-        given = (
-            kept["command"] if is_shell else json.dumps(kept, sort_keys=True, ensure_ascii=False)
-        )
+        if list(kept) == ["command"] and isinstance(kept["command"], str):
+            given = kept["command"]
+        else:
+            given = json.dumps(kept, sort_keys=True, ensure_ascii=False)
     command = shorten(text_of(given), MAX_TEXT)
     call: Event = check_arguments({**ids, "tool_name": tool, "command": command}, EVENT)
     return call
@@ -1926,7 +1937,7 @@ def hook_command(name: str, flags: list[str]) -> str:
     # blocking exit status 2 should the file go missing. -IS: no package is looked for.
     folder, file = os.path.split(os.path.abspath(__file__))
     code = "import os, sys; sys.path.append(sys.argv.pop(1)); __import__(sys.argv.pop(1)).main()"
-    code += "; os._exit(0)"  # All is written by then, and a tidy exit takes a twentieth longer.
+    code += "; os._exit(0)"  # All is written by then, and a tidy exit takes milliseconds.
     module = re.fullmatch(r"([^.]+)\.py", file)
     start = ["-c", code, folder, module[1]] if module else [os.path.join(folder, file)]
     words = [sys.executable, "-IS", *start, "hook", "--client", name, *flags]
@@ -2009,7 +2020,8 @@ def with_setup_json(text: str, setup: Setup) -> str:
     if settings == before:
         return text
     indent = re.search(r"\n([ \t]+)", text)
-    return json.dumps(settings, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n"
+    text = json.dumps(settings, indent=indent[1] if indent else 2, ensure_ascii=False)
+    return text.encode(errors="backslashreplace").decode() + "\n"  # Half an emoji stays escaped.
 
 
 def with_setup_toml(text: str, setup: Setup) -> str:
@@ -2195,10 +2207,9 @@ def examine_hook(name: str, file: str, is_users: bool) -> str:
     for command in commands:
         try_hook(client, command)
     wanted = [moment for moment, role in client["moments"].items() if role != "before" or flags]
-    stale = (
-        "" if sorted(moments) == sorted(wanted) else "; its events are out of date: install again"
-    )
-    return f"{found}; it runs{stale}"
+    if sorted(moments) != sorted(wanted):
+        return f"{found}; it runs, but some events are missing or doubled: `install` mends that"
+    return f"{found}; it runs"
 
 
 def doctor() -> None:

@@ -22,7 +22,11 @@ FILES = {  # for the hooks, and for the server
 }
 COPIES = dict.fromkeys(FILES, "need_coffee.py") | {"codex": "my-coffee.py", "gemini": "a coffee.v2"}
 LINT = {"type": "command", "command": "lint hook --client claude-code"}
-THEIRS = {"theme": "café", "hooks": {"PostToolUse": [{"hooks": [LINT]}], "Stop": []}}
+THEIRS = {
+    "theme": "café",
+    "cut": "\ud83d",
+    "hooks": {"PostToolUse": [{"hooks": [LINT]}], "Stop": []},
+}
 THEIR_TOML = '# mine\r\nmodel = "m"\r\n\r\n[mcp_servers.other]\r\ncommand = "x"  # why'
 each_client = pytest.mark.parametrize("client", FILES)
 
@@ -196,6 +200,14 @@ def test_doctor_says_what_is_installed_what_runs_and_what_was_seen(tmp_path):
     found, _ = cli("doctor", status=1)
     assert re.search(r"(?s)not tried.*codex: .*not run: .*'gone'.*cursor: .*Cannot parse", found)
     assert not Path("ran").exists()
+
+
+def test_doctor_notices_a_doubled_entry():
+    install("cursor")
+    settings = load(FILES["cursor"][0])
+    settings["hooks"]["postToolUse"] *= 2
+    write(FILES["cursor"][0], settings)
+    assert "it runs, but some events are missing or doubled" in cli("doctor")[0]
 
 
 @each_client

@@ -35,7 +35,7 @@ def read(n):
 
 def page(start, count):
     lines = [f"{n}: verse {n * 7919}" for n in range(start, start + count)]
-    heading = f"Showing {count} lines from {start}"
+    heading = f"Showing {count} lines from {start}" + (f", {999 - start} left" if count > 5 else "")
     return ok("view", json.dumps({"from": start, "count": count}), "\n".join([heading, *lines]))
 
 
@@ -128,7 +128,7 @@ CASES = {
     ),
     # Nothing new
     "windows on one page": (
-        [page(0, 30), *(page(n, 5 + n % 3) for n in range(16))],
+        [page(0, 30), *(page(n, 6 + n % 3) for n in range(16))],
         "." * 8 + "C" * 8 + "H",
     ),
     "a growing command": (
@@ -155,7 +155,7 @@ CASES = {
         "." * 8 + "C",
     ),
     "waiting does not hide it": (
-        [page(0, 30), *rounds(8, lambda n: [page(n, 5), ok("wait", str(n))])],
+        [page(0, 30), *rounds(8, lambda n: [page(n, 6), ok("wait", str(n))])],
         "." * 15 + "CC",
     ),
     "paging": ([page(5 * n, 5) for n in range(30)], "." * 30),
@@ -163,8 +163,10 @@ CASES = {
     "thoughts that differ": ([ok("think", f"Consider {c}") for c in "abcdefghijkl"], "." * 12),
     "one action on many things": (
         [ok("notify", json.dumps({"to": f"user{n}@example.com"}), "Sent.") for n in range(20)]
-        + [ok("sh", f"gh issue close {n}", f"Closed issue #{n}") for n in range(20)],
-        "." * 40,
+        + [ok("sh", f"gh issue close {n}", f"Closed issue #{n}") for n in range(20)]
+        + [ok("sh", f"./deploy {name}", "Deployed.") for name in "abcdefghij"]
+        + [ok("get_order", json.dumps({"id": n}), f"Order {n}: shipped") for n in range(10)],
+        "." * 60,
     ),
     "many searches that rightly find nothing": (
         [ok("Grep", f"old_{n}", "No matches found") for n in range(12)]
@@ -200,6 +202,7 @@ CASES = {
             ("pytest tests/lock.py", "1 passed in 0.4s"),
             ("go test ./lock", "ok  lock 0.2s"),
             ("make test", ""),
+            ("rspec", "12 examples, 0 failures"),
             ("cargo bench", "parse: 1.2 ms"),
             ("python measure.py", "median 12.5 ms"),
         ]

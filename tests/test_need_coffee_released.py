@@ -20,10 +20,13 @@ def released_store():
 
 
 def test_the_store_opens_whole():
-    events, shown = sql("SELECT * FROM events"), json.loads((RELEASED / "shown.json").read_text())
+    stored, shown = store_file().read_bytes(), json.loads((RELEASED / "shown.json").read_text())
     assert json.loads(cli("runs", "--json")[0]) == shown["runs"]
     assert json.loads(cli("timeline", "after a break", "--json")[0]) == shown["timeline"]
-    assert sql("SELECT * FROM events") == events
+    assert store_file().read_bytes() == stored
+    events = sql("SELECT * FROM events")
+    report(message="the first write")
+    assert (sql("SELECT * FROM events")[:-1], sql("PRAGMA user_version")) == (events, [(2,)])
 
 
 @pytest.mark.parametrize(

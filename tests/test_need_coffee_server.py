@@ -16,6 +16,7 @@ from need_coffee_support import (
     failed,
     ok,
     replay,
+    report,
     serving,
     sql,
     stored_bytes,
@@ -142,12 +143,12 @@ def test_what_does_not_exist_gets_the_code_that_its_era_gives(client, code):
     assert (tool.value.code, resource.value.code) == (-32602, code)
 
 
-def test_the_server_answers_as_replay_does_and_keeps_the_newest_events(client):
+def test_the_server_answers_as_replay_does_and_keeps_the_newest_events(client, full):
     events = [ok("Read", f"f{n}", f"text {n}") for n in range(200)]
     events += [failed("sh", "make", "no")] * 5 + [{"event_type": "coffee_break"}]
     events += [failed("sh", "make", "no"), {"event_type": "user_message"}]
-    for event, expected in zip(events, replay(events), strict=True):
-        reply = client.call("report_event", **event)
+    for n, (event, expected) in enumerate(zip(events, replay(events), strict=True)):
+        reply = client.call("report_event", **event) if full or n > 190 else report(**event)
         assert expected.items() <= (reply["state"] | reply["recovery"]).items()
     timeline = json.loads(client.read("coffee://runs/default/timeline"))
     assert [event["event_id"] for event in timeline["events"]] == list(range(9, 209))

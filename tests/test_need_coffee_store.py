@@ -148,7 +148,9 @@ def test_a_disk_that_fills_loses_nothing():
         server.call("report_event")
         _, most = resource.prlimit(server.child.pid, resource.RLIMIT_FSIZE)
         resource.prlimit(server.child.pid, resource.RLIMIT_FSIZE, (64_000, most))
-        replies = [server.call("report_event", message="word " * 60) for _ in range(150)]
+        texts = dict.fromkeys(["tool_name", "command", "message", "error_kind"], "word " * 60)
+        replies = [server.call("report_event", **texts) for _ in range(40)]
+        assert "event_id" in replies[0]
         assert "disk" in replies[-1]["message"]
         resource.prlimit(server.child.pid, resource.RLIMIT_FSIZE, (most, most))
         kept = 2 + sum("event_id" in reply for reply in replies)
