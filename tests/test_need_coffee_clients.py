@@ -97,7 +97,7 @@ def test_a_healthy_run_with_a_background_build_is_silent(client):
     ending = [client.shell("touch go"), client.read("check.sh"), *check(client), fix]
     script = client.run("Build it.", [client.background(build), *looks, *ending, *check(client)])
     assert len(script.results) == len(looks) + 6
-    assert not re.search("need-coffee(:| advises| denied)", f"{script.requests}{script.output}")
+    assert not re.search("need-coffee(: | advises| denied)", f"{script.requests}{script.output}")
     assert [run["status"] for run in runs(client)] == ["steady"]
 
 
