@@ -222,7 +222,7 @@ def decode_row(row: Row, key: bytes | None) -> Entry:
     seq, session, body, stored_hash = row
     entry = parse_body(body)
     fault = hash_fault(entry, body, stored_hash, key)
-    if not well_formed(entry):
+    if "fault" in entry or not well_formed(entry):
         entry, fault = {"ts": "?", "action": "?", "inputs": {}, "refused": False}, "unreadable"
     elif entry["seq"] != seq:
         fault = fault or "moved"
@@ -390,8 +390,6 @@ class Audit:
             intent = self.open.pop(entry["intent"], None)
             began = intent and intent["phase"] == "intent" and same_call(intent, entry)
             return None if began else "off_graph"
-        if position is None and action not in graph:
-            return None  # A program's own record, in a session that the gate did not begin.
         if action not in graph.get(position, ()):
             return "off_graph"
         rule = definition["approvals"].get(action)  # True, or the name of a function.
@@ -714,6 +712,13 @@ def create_private(path: Path) -> None:
 
 def ends_session(entry: Entry) -> bool:
     return bool(entry.get("finished") or entry.get("continued_in") or entry.get("erased_by"))
+
+
+def has_open_intent(entries: Sequence[Entry]) -> bool:
+    """Whether something irreversible has begun, and its outcome is not known."""
+    begun = [entry for entry in entries if entry.get("phase") == "intent"]
+    ended = {e.get("intent") for e in entries if e.get("refusal_reason") != "in_doubt"}
+    return bool(begun and begun[-1].get("irreversible") and begun[-1]["seq"] not in ended)
 
 
 class Ledger:
@@ -1110,10 +1115,12 @@ class Ledger:
         if self._execute("PRAGMA user_version")[0][0] < version:
             self._execute(f"PRAGMA user_version = {version:d}")
 
-    def _signed(self, details: Entry) -> Entry:
+    def _signed(self, action: str, details: Entry) -> Entry:
         if self.signature is None:
             return details
         by, workflow, definition = self.signature
+        if "changed" in details and "intent" not in details and action not in definition["graph"]:
+            return {"by": by} | details  # A program's own record, and no step of the workflow.
         details = {"by": by, "workflow": workflow} | details
         if details["workflow"] == workflow and ("defined", workflow) not in self._memo:
             query = f"SELECT 1 FROM entries WHERE {INDEXED['definition']} = ? LIMIT 1"
@@ -1138,7 +1145,7 @@ class Ledger:
         if follows:
             details["follows"] = follows
         details = {name: value for name, value in details.items() if value is not None}
-        fields = self._signed(details) | {
+        fields = self._signed(action, details) | {
             "seq": last_seq + 1,
             "ts": utc_now().isoformat(timespec="milliseconds"),
             "session": session,
@@ -1168,13 +1175,14 @@ class Ledger:
         There is no record if none was left to blank. Either way, the commit rewrites the file.
         """
         [(record_seq,)] = self._execute("SELECT ifnull(max(seq), 0) + 1 FROM entries")
+        entries = [self._erasable(seq) for seq in sorted(set(seqs))]
+        for session in {entry["session"] for entry in entries} - {None}:
+            if has_open_intent(self.own_entries(session)):
+                raise LedgerError(f"Session {session} is running or in doubt. Settle it first.")
         self._erased, self._memo, erases = True, {}, {}
-        for seq in sorted(set(seqs)):
-            if (entry := self.entry(seq)) is None:
-                raise LedgerError(f"There is no entry {seq} to erase.")
-            # To erase a damaged entry would hide the damage.
-            if "erased_by" not in trusted(entry) and "erases" not in entry:
-                blank = blank_of(entry, record_seq)
+        for entry in entries:
+            if "erased_by" not in entry and "erases" not in entry:
+                seq, blank = entry["seq"], blank_of(entry, record_seq)
                 self._execute("UPDATE entries SET body = ? WHERE seq = ?", canonical(blank), seq)
                 self._track(blank)
                 erases[str(seq)] = blank_digest(blank, entry["hash"])
@@ -1183,6 +1191,11 @@ class Ledger:
         self.require_format(2)
         details.setdefault("by", self.signature.by if self.signature else os_user())
         return self.append(None, action, inputs, erases=erases, **details)
+
+    def _erasable(self, seq: int) -> Entry:
+        if (entry := self.entry(seq)) is None:
+            raise LedgerError(f"There is no entry {seq} to erase.")
+        return trusted(entry)  # To erase a damaged entry would hide the damage.
 
     def export(self) -> Iterator[str]:
         """The lines of ledger.jsonl. Bodies go out as stored, so that damage goes with them."""

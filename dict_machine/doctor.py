@@ -59,6 +59,11 @@ def check_graph(agent: Agent, ledger: Ledger) -> str:
     with suppress(OSError, TypeError):  # There is no source to read.
         for doubt in guard_doubts(machine, guards):
             say(f"warning graph: {doubt}", YELLOW)
+    for action in [name for name, inputs in machine.schemas.items() if "effect_key" in inputs]:
+        say(
+            f"warning graph: '{action}' is not an effect, so the model sends its effect_key.",
+            YELLOW,
+        )
     guarded = len(edges) - edges.count(None)
     return f"{len(machine.actions)} actions, {len(edges)} edges, {guarded} of them guarded"
 

@@ -22,12 +22,12 @@ from dict_machine.replies import (
     Caller,
     accepted,
     answered_again,
+    left_behind_hint,
     not_recorded,
     refused_reply,
     resume_hint,
     session_in_full,
     session_missing,
-    topic_left_hint,
     unfinished_sessions,
     with_what_ran,
     without_session,
@@ -49,6 +49,7 @@ from dict_machine.rules import (
     owner_of_key,
     perform,
     read_step,
+    resumed,
 )
 from dict_machine.session import (
     Session,
@@ -56,9 +57,10 @@ from dict_machine.session import (
     load,
     new_session,
 )
-from ledger import Entry, Ledger, LedgerError, os_user
+from ledger import Entry, Ledger, LedgerError, brief, os_user
 
 MAX_REFUSED_INPUTS = 20_000  # bytes, beyond which nothing nested is recorded
+RECORD_TRIES = 3
 
 Decision = TypeVar("Decision", bound=Callable[..., Reply])
 
@@ -104,6 +106,7 @@ class Gate:
         self.machine, self.ledger, self.caller = machine, ledger, Caller()
         self.current = current
         self.ran: list[Call] = []  # What may have acted on the world, in the call in hand.
+        self.on_announced: Callable[[], None] = lambda: None  # A server's cue to take other calls.
 
     @property
     def current(self) -> str | None:
@@ -138,9 +141,9 @@ class Gate:
                     if not call.is_effect:
                         return self._record(call, self._perform(call))
                     call = self._announce(call, held)
+                self.on_announced()
                 outcome = self._perform(call)  # The store is not locked meanwhile.
-                with self._writing():
-                    return self._record(self._resumed(call), outcome)
+                return self._record_effect(call, outcome)
         except LedgerError as error:
             return not_recorded(self.caller, attempt, error, self.ran)
 
@@ -176,17 +179,21 @@ class Gate:
         return call._replace(intent=intent["seq"])
 
     def _perform(self, call: Call) -> Outcome:
-        if call.is_effect or call.irreversible:
+        if call.is_effect or call.irreversible or call.approval:
             self.ran.append(call)
         return perform(self.machine, call)
 
-    def _resumed(self, call: Call) -> Call:
-        """The call, in its session as that stands now that the effect has run."""
-        with suppress(Refusal):
-            session = load(self.machine, self.ledger, call.session.handle)
-            if session.intent and session.intent["seq"] == call.intent:
-                return call._replace(session=session)
-        raise LedgerError(f"Its intent is no longer open in {self.ledger.path}.")
+    def _record_effect(self, call: Call, outcome: Outcome) -> Reply:
+        """A known outcome is worth more than one try: the alternative is a doubt."""
+        failures = []
+        for _ in range(RECORD_TRIES):
+            try:
+                with self._writing():
+                    return self._record(resumed(self.ledger, call), outcome)
+            except LedgerError as error:
+                failures.append(error)
+        known = "" if isinstance(outcome, Refusal) else f" It returned {brief(outcome, 1000)}."
+        raise LedgerError(f"{failures[0]}{known}")
 
     def _record(self, call: Call, outcome: Outcome, **details: Any) -> Reply:
         session = call.session
@@ -198,7 +205,7 @@ class Gate:
             is_last = self.machine.edges.get(call.action) == {}
             self._append(call, topic=session.topic, finished=is_last or None, **details)
             reply = accepted(self.caller, session)
-        if call.irreversible:
+        if call.irreversible or call.approval:
             self.ledger.keep()  # Not even a tool that goes on to fail may undo it.
         return reply
 
@@ -213,8 +220,8 @@ class Gate:
         checked_inputs({"session": NAME_INPUT}, attempt.inputs)
         old = named or self._last_used()
         reply = self.begin("reset_session", {})
-        if old and old.topic and old.status == "open":
-            reply["next_hint"] = f"{topic_left_hint(old)} Otherwise: {reply['next_hint']}"
+        if old and (warning := left_behind_hint(old)):
+            reply["next_hint"] = f"{warning} Otherwise: {reply['next_hint']}"
         return reply
 
     def fork_at(
@@ -350,7 +357,10 @@ class Gate:
                 self.ledger.signature = signature._replace(by=by)
                 yield
         except BaseException:  # A session that began inside is gone, unless something ran in it.
-            self.current = self.ran[-1].session.handle if self.ran else before
+            if not self.ran:
+                self.current = before
+            elif not self.ran[-1].is_effect:  # During an effect, the caller may have moved on.
+                self.current = self.ran[-1].session.handle
             raise
 
     def _try(self, attempt: Attempt, work: Callable[[Attempt, Session | None], Reply]) -> Reply:

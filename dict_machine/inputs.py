@@ -267,7 +267,10 @@ def checked_inputs(
         if "default" in schema and is_absent(name, value):
             values[name] = schema["default"]
         elif value is None:
-            faults[name] = "is required."
+            choices = ", ".join(map(str, schema.get("enum", [])))
+            faults[name] = (
+                f"is required for this action: one of {choices}." if choices else "is required."
+            )
         else:
             try:
                 values[name] = checked_value(schema, value)

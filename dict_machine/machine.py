@@ -60,7 +60,7 @@ class Workflow:
         self.actions = {action.__name__: action for action in actions}
         self.irreversible = names_in("irreversible", irreversible)
         self.effects = names_in("effects", effects)
-        self.effects |= {action.__name__ for action in filter(inspect.iscoroutinefunction, actions)}
+        self.effects |= {action.__name__ for action in actions if is_async(action)}
         self.once = rules_in("once", once, '{"refund": "order_id"}')
         self.approvals = rules_in("approvals", approvals, '{"refund": True}')
         mistakes = list(name_mistakes(self.edges, [action.__name__ for action in actions]))
@@ -167,6 +167,10 @@ def is_function_of(count: int, function: Any) -> bool:
     return named and len(inspect.signature(function).parameters) == count
 
 
+def is_async(function: Any) -> bool:
+    return any(map(inspect.iscoroutinefunction, [function, inspect.unwrap(function)]))
+
+
 def key_parameter(action: Action) -> inspect.Parameter | None:
     return inspect.signature(action).parameters.get("effect_key")
 
@@ -192,7 +196,7 @@ def declaration_mistakes(machine: Workflow) -> Iterator[str]:
         if not (isinstance(key, str) and key):
             yield f"once must give '{name}' a key of the state, in quotes, not {key!r}."
     for name, rule in machine.approvals.items():
-        if rule is not True and (not is_function_of(2, rule) or inspect.iscoroutinefunction(rule)):
+        if rule is not True and (not is_function_of(2, rule) or is_async(rule)):
             yield f"approvals must give '{name}' True, or one function: `def rule(state, inputs)`."
     for name in sorted(machine.effects & set(machine.actions)):
         if (key := key_parameter(machine.actions[name])) and key.kind != key.KEYWORD_ONLY:

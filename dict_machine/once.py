@@ -12,8 +12,13 @@ from dict_machine.session import load
 from ledger import Entry, Ledger, applied, brief, digest, trusted
 
 
+def value_of(key: str, state: State, inputs: Mapping[str, Any]) -> Any:
+    """If the action takes an input of that name, that is what it will act on."""
+    return state.get(key) if inputs.get(key) is None else inputs[key]
+
+
 def mark_of(action: str, key: str, state: State, inputs: Mapping[str, Any]) -> str | None:
-    value = state[key] if state.get(key) is not None else inputs.get(key)
+    value = value_of(key, state, inputs)
     return None if value is None else f"{key}:{digest([action, value])}"
 
 
@@ -30,10 +35,12 @@ def claim_of(machine: Workflow, ledger: Ledger, entry: Entry) -> str | None:
 
 def mark_older_entries(machine: Workflow, ledger: Ledger, action: str, key: str) -> None:
     """What was done before `once` was declared counts too. Each gets a note that bears its mark."""
-    for entry in map(trusted, ledger.matching("action", action, newest=True)):
-        if str(entry.get("once")).startswith(f"{key}:"):
-            return
-        if not (entry["session"] and claim_of(machine, ledger, entry)):
+    seen = ledger.memo().get(("once", action, key), 0)  # Up to here, it has been done already.
+    for entry in map(trusted, ledger.matching("action", action, seen, newest=True)):
+        is_marked = str(entry.get("once")).startswith(f"{key}:")
+        if is_marked and "intent" not in entry:
+            return  # This was done for all that are older, when that one was admitted.
+        if is_marked or not (entry["session"] and claim_of(machine, ledger, entry)):
             continue
         before = [e for e in ledger.history(entry["session"]) if e["seq"] < entry["seq"]]
         state = applied(map(trusted, before), entry.get("initial") or {})
@@ -53,10 +60,11 @@ def check_once(
         why = f"'{action}' is taken once for each '{key}', but the state has none."
         raise refusal("action_error", why, error_type="KeyError", error_message=why)
     mark_older_entries(machine, ledger, action, key)
+    ledger.memo()["once", action, key] = max([0, *(entry["seq"] for entry in ledger.newest())])
     for marked in map(trusted, ledger.matching("once", mark, newest=True)):
         earlier = trusted(ledger.entry(marked["marks"]) or marked) if "marks" in marked else marked
         if claim := claim_of(machine, ledger, earlier):
-            value, seq = brief(excerpt(state.get(key) or inputs.get(key))), earlier["seq"]
+            value, seq = brief(excerpt(value_of(key, state, inputs))), earlier["seq"]
             where = f"at seq {seq}, in session {earlier['session']}"
             message = f"'{action}' for {key} {value} {claim} {where}. It is taken only once."
             raise refusal("already_done", message, earlier_seq=seq)

@@ -133,10 +133,10 @@ class Dialog(NamedTuple):
     """How a client puts a question to its user."""
 
     lines: int | None = None  # How many it shows in a small window, if it cuts off the rest.
-    declines_alone: bool = False  # Whether it may answer "decline" without asking anybody.
+    answers_alone: bool = False  # Whether it may answer, with no form filled in, for nobody.
 
 
-DIALOGS = {"claude-code": Dialog(lines=4), "codex-mcp-client": Dialog(14, declines_alone=True)}
+DIALOGS = {"claude-code": Dialog(lines=4), "codex-mcp-client": Dialog(14, answers_alone=True)}
 DIALOG_COLUMNS = 74
 # Codex can accept a form with no field by itself, and with no default takes a stray Enter for yes.
 APPROVAL_FORM = {
@@ -176,7 +176,8 @@ def question_for(client: str, request: Entry, state: State) -> str | None:
 
 def meaning_of_answer(client: str, action: str, form: Mapping[str, Any] | None) -> bool | None:
     """True for a person's yes, False for their no, and None if nobody is known to have answered."""
+    is_a_persons = not DIALOGS.get(client, Dialog()).answers_alone
     if action == "accept":
-        return (form or {}).get("approve", True) is True
-    is_a_persons = action == "decline" and not DIALOGS.get(client, Dialog()).declines_alone
-    return False if is_a_persons else None
+        approves = (form or {}).get("approve", is_a_persons or None)
+        return approves if isinstance(approves, bool) else None
+    return False if action == "decline" and is_a_persons else None

@@ -144,6 +144,9 @@ def answered_again(caller: Caller, ledger: Ledger, session: Session, seq: int) -
         " new work, send a new key or none, and call reset_session if you need a new session."
     )
     now = {"session": session.handle, "replayed": True, "next_hint": hint}
+    if session.status in ("running", "in_doubt"):  # What was open then is not now.
+        now = outlook(caller, session, until_then[-1]) | {"replayed": True}
+        now["next_hint"] = f"Nothing new was done. {now['next_hint']}"
     return accepted(caller, session_of(session.machine, until_then)) | now
 
 
@@ -160,7 +163,13 @@ def session_missing(machine: Workflow, action: str) -> Refusal:
     return refusal("invalid_transition", f"{message}; only {firsts} can begin without one.")
 
 
-def topic_left_hint(old: Session) -> str:
+def left_behind_hint(old: Session) -> str | None:
+    """What a model must know of the session that it has just left for a new one."""
+    if old.intent and old.status in ("running", "in_doubt"):
+        action = old.intent["action"]
+        return f"""'{action}' may have acted in session "{old.handle}". Do not do it again here."""
+    if not (old.topic and old.status == "open"):
+        return None
     return (
         f"This new session is not about {brief(old.topic)}, and nothing in it counts for that."
         f' That work is still open in session "{old.handle}": go on there or, to start it again,'
@@ -192,9 +201,9 @@ def without_session(
 
 def with_what_ran(refused: Refusal, ran: list[Call]) -> Refusal:
     """A tool's refusal, which must not read as if the irreversible had not been tried."""
-    tried = [f" Before that, '{c.action}' ran in session {c.session.handle}." for c in ran]
-    stands = " That is on record, and stands." if ran else ""
-    return refusal(message=f"{refused}{''.join(tried)}{stands}", **refused.fields)
+    tried = [f"'{call.action}' ran in session {call.session.handle}" for call in ran]
+    warning = f" Before that, {' and '.join(tried)}. That is not undone." if ran else ""
+    return refusal(message=f"{refused}{warning}", **refused.fields)
 
 
 def not_recorded(caller: Caller, attempt: Attempt, error: LedgerError, ran: list[Call]) -> Reply:

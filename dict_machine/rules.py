@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from dict_machine.errors import Refusal, agents_code, excerpt, invalid, nearest, refusal
@@ -9,7 +10,7 @@ from dict_machine.inputs import NAME_INPUT, checked_inputs, is_absent, merged_in
 from dict_machine.machine import Guard, State, Workflow, as_state
 from dict_machine.once import check_once
 from dict_machine.session import Session, call_key, history_of, is_irreversible, load
-from ledger import START, Entry, Ledger, brief, digest, printable, shorten, trusted
+from ledger import START, Entry, Ledger, LedgerError, brief, digest, printable, shorten, trusted
 
 
 class Attempt(NamedTuple):
@@ -199,7 +200,8 @@ def owner_of_key(ledger: Ledger, session: Session, attempt: Attempt, key: str) -
             session, earlier = owner, entry
             break
     if earlier and not is_same_call(session.machine, attempt, earlier):
-        raise invalid({"idempotency_key": f"was used at seq {earlier['seq']}, for another call."})
+        use = "by a call that is now erased" if "erased_by" in earlier else "for another call"
+        raise invalid({"idempotency_key": f"was used at seq {earlier['seq']}, {use}."})
     return session
 
 
@@ -238,10 +240,28 @@ def repeat_of_doubt(session: Session, attempt: Attempt) -> Call | None:
 
 
 def call_of(session: Session, intent: Entry) -> Call:
-    names = "idempotency_key", "once", "approval", "effect_key"
-    kept: dict[str, Any] = {name: intent.get(name) for name in names}
-    step = session, intent["action"], intent["inputs"], session.state
-    return Call(*step, is_effect=True, irreversible=True, intent=intent["seq"])._replace(**kept)
+    return Call(
+        session,
+        intent["action"],
+        intent["inputs"],
+        session.state,
+        is_effect=True,
+        irreversible=True,
+        idempotency_key=intent.get("idempotency_key"),
+        once=intent.get("once"),
+        approval=intent.get("approval"),
+        effect_key=intent.get("effect_key"),
+        intent=intent["seq"],
+    )
+
+
+def resumed(ledger: Ledger, call: Call) -> Call:
+    """An effect's call, in its session as that stands now that the effect has run."""
+    with suppress(Refusal):
+        session = load(call.session.machine, ledger, call.session.handle)
+        if session.intent and session.intent["seq"] == call.intent:
+            return call._replace(session=session)
+    raise LedgerError(f"Its intent is no longer open in {ledger.path}.")
 
 
 def check_in_doubt(session: Session, seq: int | None = None) -> Entry:

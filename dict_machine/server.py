@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from itertools import count
+from threading import Event
 from typing import Any, NamedTuple
 
 from dict_machine.commits import SharedLedger
@@ -174,13 +175,19 @@ class Handlers:
     async def reply_to(self, context: Any, caller: Caller, call: ToolCall) -> Any:
         import asyncio
 
-        place = self.alone if call.name == "get_session" else self.together
-        work = partial(place, caller, partial(call_tool, self.agent, call))
         action = call.arguments.get("action") if call.name == "step" else call.name
         if not (isinstance(action, str) and action in self.machine.effects):
-            return await self.result_of(work)
+            place = self.alone if call.name == "get_session" else self.together
+            return await self.result_of(place, caller, partial(call_tool, self.agent, call))
+        announced = Event()  # Until then, no later call may move the caller's current session.
+
+        def work(gate: Gate) -> Reply:
+            gate.on_announced = announced.set
+            return call_tool(self.agent, call, gate)
+
         # If this request is cancelled, the effect still ends on its thread, and is recorded.
-        effect = asyncio.wrap_future(self.workers.submit(work, is_slow=True))
+        job = partial(self.together, caller, work)
+        effect = asyncio.wrap_future(self.workers.submit(job, announced))
         for seconds in count():
             await asyncio.wait([effect], timeout=1 if seconds else FIRST_PROGRESS_SECONDS)
             if effect.done():
@@ -237,7 +244,10 @@ class Handlers:
             return waiting
         by = f"{os_user()} in {caller.client or 'the client'}"
         decide = partial(Gate.approve if approves else Gate.reject, seq=waiting["approval"], by=by)
-        await self.result_of(self.together, caller, decide)
+        decision = await self.result_of(self.together, caller, decide)
+        if "error" in decision and not approves:  # It came too late, but a no must run nothing.
+            hint = "The person said no. Tell the user, and stop."
+            return decision | {"session": waiting["session"], "next_hint": hint}
         call = call._replace(arguments=call.arguments | {"session": waiting["session"]})
         return await self.reply_to(context, caller, call)
 

@@ -19,6 +19,7 @@ from ledger import (
     difference,
     summarize,
     trusted,
+    warn,
 )
 
 
@@ -175,7 +176,10 @@ def pending(machine: Workflow, ledger: Ledger) -> Iterator[Session]:
     """The sessions that are running, waiting or in doubt, the longest idle first."""
     for last in ledger.unfinished():
         history = ledger.history(last["session"])
-        if any("phase" in entry for entry in history) and not any(map(damaged, history)):
-            session = observe(machine, ledger, history)
-            if session.status in ("running", "waiting", "in_doubt"):
-                yield session
+        if not any("phase" in entry for entry in history):
+            continue
+        session = observe(machine, ledger, history)
+        if any(map(damaged, history)):
+            warn(f"Session {session.handle} is damaged, and may wait or be in doubt. Run verify.")
+        elif session.status in ("running", "waiting", "in_doubt"):
+            yield session

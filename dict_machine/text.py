@@ -18,6 +18,11 @@ PHASE_MARKS = {
     "intent": "intent",
     "settlement": "settled",
 }
+# Python calls these fillers and variation selectors printable, but they show as nothing.
+BLANK = re.compile(
+    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\uffa0"
+    r"\ufe00-\ufe0f\U000e0100-\U000e01ef]"
+)
 MARK_COLOURS = {"ASKED": YELLOW, "REFUSED": RED, "DOUBT": RED, "DAMAGED": RED}
 
 
@@ -118,7 +123,9 @@ def mermaid_text(text: str) -> str:
 def exact(value: object) -> str:
     """A value as JSON, uncut, with nothing invisible in it and no padding to fake a new line."""
     text = json.dumps(value, ensure_ascii=False)
-    text = "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
+    text = "".join(
+        c if c.isprintable() and not BLANK.match(c) else json.dumps(c)[1:-1] for c in text
+    )
     return re.sub("(?<= ) ", r"\\u0020", text)
 
 

@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import redirect_stdout, suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import IO, Any
 
@@ -38,8 +39,8 @@ class Workers:
             if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # As nohup sets it.
                 signal.signal(getattr(signal, name), self.on_signal)
 
-    def submit(self, work: Callable[[], Any], is_slow: bool = False) -> Any:
-        """Start some work, and return its Future."""
+    def submit(self, work: Callable[[], Any], begun: threading.Event | None = None) -> Any:
+        """Start some work, and return its Future. Slow work sets `begun` to let the next go on."""
         from concurrent.futures import Future
 
         if not self.in_order:
@@ -52,14 +53,15 @@ class Workers:
         def job() -> None:
             try:
                 future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
+            except BaseException as error:  # As it is, a KeyboardInterrupt would end the loop.
+                future.set_exception(error if isinstance(error, Exception) else RuntimeError(error))
 
-        def hand_over() -> None:
+        def hand_over(begun: threading.Event) -> None:
             with suppress(RuntimeError):  # The server is stopping, and begins nothing new.
-                self.pool.submit(job)
+                self.pool.submit(job).add_done_callback(lambda _: begun.set())
+                begun.wait()
 
-        self.main.put(hand_over if is_slow else job)
+        self.main.put(partial(hand_over, begun) if begun else job)
         return future
 
     def on_signal(self, number: int, frame: object) -> None:

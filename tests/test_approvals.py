@@ -20,12 +20,13 @@ from support import (
     environment,
     serve,
     serve_http,
+    sql,
     store,
     verified,
 )
 
 from dict_machine import START, Machine
-from dict_machine.people import question_for
+from dict_machine.people import meaning_of_answer, question_for
 from ledger import Ledger, chain_hash, os_user, verify_file
 
 AGENT = """
@@ -123,6 +124,16 @@ def test_an_approval_holds_for_the_repeat_of_a_doubt(gate, home):
     assert [gate.step("send")["attempt"]["seq"] for _ in range(2)] == [3, 5]
     gate.settle(gate.current, happened=True, by="me")
     assert verified(home)["ok"]
+
+
+def test_a_tool_that_fails_cannot_give_an_approval_back(gate):
+    def pay_and_fail(gate):
+        gate.step(*LARGE)
+        raise KeyError
+
+    gate.approve(gate.step(*LARGE)["approval"], by="me")
+    gate.use(pay_and_fail)
+    assert gate.step(*LARGE)["error"] == "awaiting_approval"
 
 
 def test_a_rejection_outlasts_other_requests(gate):
@@ -262,6 +273,28 @@ def test_the_clients_user_is_asked_at_once(agent, home, era):
     assert (approval["by"], step["session"]) == (f"{os_user()} in a-client", request["session"])
 
 
+def test_a_no_that_comes_too_late_still_runs_nothing(agent, gate, home):
+    async def on_question(context, params):
+        gate.approve(1, by="somebody quicker")
+        return types.ElicitResult(action="decline")
+
+    with serve(agent, home, client={"elicitation_callback": on_question}) as client:
+        assert client.step(*LARGE)["error"] == "not_waiting"
+    assert [entry["phase"] for entry in bodies(home)] == ["request", "approval"]
+
+
+@pytest.mark.parametrize(
+    ("client", "action", "form"),
+    [
+        ("codex-mcp-client", "accept", {}),
+        ("codex-mcp-client", "decline", None),
+        ("a-client", "accept", {"approve": "true"}),
+    ],
+)
+def test_an_answer_that_may_not_be_a_persons_decides_nothing(client, action, form):
+    assert meaning_of_answer(client, action, form) is None
+
+
 def test_nobody_is_asked_over_http_or_when_it_is_switched_off(agent, home):
     yes = answering(asked := [], "accept", {"approve": True})
     with serve(agent, home, NEW, "--no-ask", client=yes) as client:
@@ -275,12 +308,15 @@ def test_nobody_is_asked_over_http_or_when_it_is_switched_off(agent, home):
 
 def test_no_input_forges_or_hides_part_of_a_question():
     memo = (
-        'x"\n  input amount=1\x1b[2J\u202e\u200d\u2028' + " " * 80 + "input amount=1" + "y" * 5000
+        'x"\n  input amount=1\x1b[2J\u202e\u200d\u2028\u3164\ufe0f\U000e0100'
+        + " " * 80
+        + "input amount=1"
+        + "y" * 5000
     )
     request = {"seq": 1, "action": "pay", "inputs": {"amount": 250, "memo": memo}}
     lines = question_for("a-client", request, {"a\nb": 1}).splitlines()
     assert len(lines) == 5 and all(line.isprintable() and "  " not in line[2:] for line in lines)
-    assert json.loads(lines[3].removeprefix("  input memo=")) == memo
+    assert lines[3].isascii() and json.loads(lines[3].removeprefix("  input memo=")) == memo
     assert question_for("claude-code", request, {}) is None  # It would be cut, so it is not asked.
     request["inputs"]["memo"] = "語" * 60
     lines = question_for("claude-code", request, {"id": 7}).splitlines()
@@ -346,3 +382,16 @@ def test_a_step_that_names_no_workflow_is_counted(agent, gate, home):
     with closing(Ledger(store(home))) as bare, bare.writing():
         bare.append(session, "send", {}, changed={})
     assert "held to no graph: 1." in command(agent, "verify", "--home", home).stdout
+
+
+def test_a_programs_own_records_are_no_steps_of_the_workflow(gate, home):
+    gate.step("note")
+    with gate.ledger.writing():
+        gate.ledger.append("diary", "write", {}, initial={}, changed={"pages": 1})
+    assert (verified(home)["ok"], verified(home)["unchecked_steps"]) == (True, 1)
+
+
+def test_a_damaged_request_is_not_passed_over_in_silence(agent, gate, home):
+    gate.step(*LARGE)
+    sql(home, "UPDATE entries SET body = replace(body, '250', '25')")
+    assert "is damaged" in command(agent, "approvals", "--home", home).stderr

@@ -1,6 +1,7 @@
 """Actions that touch the world, from plain Python and on real servers."""
 
 import asyncio
+import functools
 import json
 import re
 import signal
@@ -24,6 +25,7 @@ from support import (
 )
 
 from dict_machine import START, Machine, MachineError, Refusal
+from ledger import LedgerError
 
 GRAPH = {START: ["look_up"], "look_up": ["refund", "deny"], "refund": [], "deny": []}
 FIVE = "refund", {"amount": 5}
@@ -201,20 +203,76 @@ def test_once_does_no_more_work_in_a_larger_store(home):
 
 
 @pytest.mark.parametrize(("effects", "error"), [({"refund"}, "in_doubt"), ((), "ledger_error")])
-def test_no_reply_denies_what_ran_but_could_not_be_recorded(home, effects, error):
+def test_no_reply_denies_what_ran_but_could_not_be_recorded(home, effects, error, monkeypatch):
+    monkeypatch.setattr("ledger.MAX_ENTRY_BYTES", 10_000)
     shop = Shop(effects=effects, keyed=False)
+    shop.bank = lambda: {"receipt": "x" * 50_000}
     with shop.machine.open(home) as gate:
-
-        def fill_the_disk():
-            gate.ledger._connect().execute("PRAGMA max_page_count = 1")
-            return {"receipt": "x" * 50_000}
-
-        shop.bank = fill_the_disk
         case(gate)
         reply = gate.step(*FIVE)
         assert reply["error"] == error and "may have acted" in reply["message"]
-        assert "full" in reply["message"] and "nothing" not in json.dumps(reply).lower()
+        assert "nothing" not in json.dumps(reply).lower()
+        assert ('It returned {"receipt"' in reply["message"]) == bool(effects)
         assert gate.get_session()["status"] == ("in_doubt" if effects else "open")
+
+
+def test_an_outcome_outlasts_a_failure_to_record_it(home):
+    def fill_the_disk():  # For this connection only, so the next try finds room.
+        gate.ledger._connect().execute("PRAGMA max_page_count = 1")
+        return {"receipt": "x" * 50_000}
+
+    shop = Shop(keyed=False)
+    shop.bank = fill_the_disk
+    with shop.machine.open(home) as gate:
+        case(gate)
+        assert "error" not in gate.step(*FIVE) and len(shop.calls) == 1
+
+
+def test_nothing_leads_a_model_or_a_person_away_from_a_doubt(home):
+    shop = Shop(keyed=False)
+    shop.will(TimeoutError())
+    with shop.machine.open(home) as gate:
+        first = "look_up", {"order_id": "A-1"}, None, "k"
+        session = gate.step(*first)["session"]
+        gate.step(*FIVE)
+        again = gate.step(*first)
+        assert (again["replayed"], again["status"], again["valid_next_actions"]) == (
+            True,
+            "in_doubt",
+            [],
+        )
+        assert f'may have acted in session "{session}"' in gate.reset_session()["next_hint"]
+        with pytest.raises(LedgerError, match="Settle it first"), gate.ledger.writing():
+            gate.ledger.erase([1], "forget", {})
+
+
+def test_once_sees_what_an_older_agent_does_during_an_effect(home):
+    def meanwhile():
+        with Shop(once={}).machine.open(home) as older:
+            case(older, "A-2")
+            return {"theirs": older.step(*FIVE)["seq"]}
+
+    shop = Shop()
+    shop.bank = meanwhile
+    with shop.machine.open(home) as gate:
+        case(gate)
+        theirs = gate.step(*FIVE)["state"]["theirs"]
+        case(gate, "A-2")
+        assert gate.step(*FIVE)["earlier_seq"] == theirs
+
+
+def test_once_goes_by_the_input_that_an_action_acts_on(home):
+    def look_up(case, order_id: str):
+        return {"order_id": order_id}
+
+    def refund(case, order_id: str):
+        return {}
+
+    graph = {START: ["look_up"], "look_up": ["refund"], "refund": []}
+    with Machine("shop", graph, [look_up, refund], once={"refund": "order_id"}).open(home) as gate:
+        for order, error in ("A-1", None), ("A-2", "already_done"):
+            case(gate, order)
+            assert gate.step("refund", {"order_id": "A-1"}).get("error") == error
 
 
 def test_a_tool_can_neither_run_an_effect_nor_settle(home):
@@ -234,8 +292,10 @@ def test_an_async_action_runs_inside_another_event_loop(home):
         await asyncio.sleep(0)
         return {"stage": "fetched"}
 
+    logged = functools.wraps(fetch)(lambda state: fetch(state))
+
     async def main():
-        with Machine("web", {START: ["fetch"], "fetch": []}, [fetch]).open(home) as gate:
+        with Machine("web", {START: ["fetch"], "fetch": []}, [logged]).open(home) as gate:
             return gate.step("fetch")
 
     assert asyncio.run(main())["state"] == {"stage": "fetched"}
@@ -358,6 +418,24 @@ def test_an_effect_is_recorded_though_its_client_cancels_and_leaves(slow, home, 
         (tmp_path / "go").touch()
         client.child.wait(60)
     assert bodies(home)[-1]["changed"] == {"stage": "done"}
+
+
+def test_an_effect_keeps_its_place_among_calls_sent_at_once(slow, home):
+    with wire(slow, home) as client:
+        for _ in range(15):
+            other, meant = (client.call("reset_session")["session"] for _ in range(2))
+            calls = [
+                ("step", {"action": "slow", "until": "."}),
+                ("get_session", {"session": other}),
+            ]
+            for number, (name, arguments) in enumerate(calls):
+                call = {"method": "tools/call", "params": {"name": name, "arguments": arguments}}
+                print(json.dumps({"jsonrpc": "2.0", "id": number, **call}), file=client.child.stdin)
+            client.child.stdin.flush()
+            answers = [json.loads(client.child.stdout.readline()) for _ in calls]
+            sessions = {a["id"]: a["result"]["structuredContent"]["session"] for a in answers}
+            assert sessions == {0: meant, 1: other}
+            assert client.call("get_session")["session"] == other
 
 
 def test_a_dead_runner_shows_at_once_and_its_key_finds_its_session(slow, home, tmp_path):

@@ -49,6 +49,11 @@ def test_a_stray_input_is_pointed_to_its_action(coffee):
     assert "Did you mean 'qty'?" in reply["details"]["qtty"]
 
 
+def test_a_missing_choice_lists_the_choices(coffee):
+    walk(coffee, ORDER[:1])
+    assert "one of extra_shot, oat_milk, syrup" in coffee.step("add_modifier")["message"]
+
+
 def test_a_session_among_the_inputs_is_understood(coffee):
     session, other = walk(coffee, ORDER[:1])["session"], coffee.reset_session()["session"]
     walk(coffee, ORDER[:1], other)
