@@ -225,7 +225,7 @@ LOOPS = {
 DESPITE_CHANGES = ("stubborn", "unmoved", "missing")
 LOOP, DEAD_END = 1, 2  # the stages of a loop
 TOGETHER_SECONDS = 0.5  # No model reads a result and calls again faster.
-FILTER_BYTES = 8192  # for the lines that a run has seen; about 9,000 fit
+FILTER_BYTES = 8191  # for about 9,000 lines; a prime, so that similar lines scatter
 MASKS = [1 << high | 1 << low for high in range(8) for low in range(high)]
 MEMORY = 128  # calls remembered for each run, which bounds the cost of an event
 MOVED_ON = 5  # new, successful calls that end an alarm
@@ -342,7 +342,9 @@ def advance(run: Run, event: Event, observed: Observation) -> None:
 def advise(run: Run, event: Event, observed: Observation, facts: Facts, loop: str) -> None:
     """Apply the first rule that fits. `loop` is the evidence of the loop that has gone furthest."""
     fact, signal, severity, action = next(
-        (fact, *verdict) for fact, threshold, *verdict in RULES if facts.get(fact, -1) >= threshold
+        (fact, signal, severity, action)
+        for fact, threshold, signal, severity, action in RULES
+        if facts.get(fact, -1) >= threshold
     )
     change_status(run, signal)
     if signal in ("loop", "dead end"):
@@ -355,7 +357,7 @@ def advise(run: Run, event: Event, observed: Observation, facts: Facts, loop: st
         run["calls_unsaved"] = None
     if (severity, action) != (run["advice"]["severity"], run["advice"]["action"]):
         run["advice_age"] = 0
-    reason = explain(EVIDENCE.get(fact, loop), facts[fact], event)
+    reason = explain(EVIDENCE.get(fact, loop), facts[fact], event, observed["error"])
     run["advice"] = {"severity": severity, "action": action, "reason": reason}
     if action == "backoff":
         run["advice"]["cooldown_seconds"] = cooldown(fact, facts[fact], event["message"])
@@ -418,7 +420,7 @@ def learn_lines(run: Run, observed: Observation) -> bool:
             is_new &= bits[at] & mask != mask
             bits[at] |= mask
         any_new |= is_new
-    is_full = int.from_bytes(bits).bit_count() > 2 * FILTER_BYTES  # a quarter of them
+    is_full = bits.count(0) < FILTER_BYTES // 3  # Any fuller, and new lines would pass for old.
     run["lines_seen"] = "" if is_full else bits.hex()
     return any_new
 
@@ -625,11 +627,11 @@ def cooldown(fact: str, count: int, message: str) -> int:
     return min(first << min(doublings, 6), 900)
 
 
-def explain(evidence: str, count: int, event: Event) -> str:
+def explain(evidence: str, count: int, event: Event, is_error: bool) -> str:
     """Fill in the evidence: which call, how often, with what result."""
     if "{call}" not in evidence:
         return evidence.format(n=count)
-    result = telling_part(event["message"] or event["error_kind"] or event["signature"])
+    result = telling_part(event["message"] or event["error_kind"] or event["signature"], is_error)
     return f"{evidence.format(call=name_of(event), n=count)}. Quoted result: {quote(result)}"
 
 
@@ -1021,9 +1023,9 @@ def mask(text: str) -> str:
     return text.replace("\0", "")
 
 
-def telling_part(result: str) -> str:
-    """A short result whole. Of a long one, the line that says what went wrong, if any does."""
-    if len(result) > 160:
+def telling_part(result: str, is_error: bool) -> str:
+    """A short result whole. Of a long error, the line that says what went wrong, if any does."""
+    if is_error and len(result) > 160:
         lines = re.sub(COLOUR, "", shorten(result, 100_000)).splitlines()
         found = (line for sign in DIAGNOSES for line in lines if re.search(sign, line))
         result = next(found, result)
