@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import sys
+import threading
 
 from dict_machine import Gate, Machine, run
 from examples import refund_agent
@@ -73,12 +74,14 @@ def mark_points(reach):
     around(Gate, "step", after="before the reply")
 
 
-def serve(connection, home, keyed, reached, dies_at=None, fills_at=None, room=0, delay=0):
+def serve(connection, home, keyed, reached, dies_at=None, fuse=0, fills_at=None, room=0, delay=0):
     """Serve on a socket, as if it were stdio. `reached` is shared, and outlives this process."""
 
     def reach(point):
         reached.value = POINTS.index(point)
-        if point == dies_at:
+        if point == dies_at and fuse:
+            threading.Timer(fuse, os.kill, [os.getpid(), signal.SIGKILL]).start()
+        elif point == dies_at:
             os.kill(os.getpid(), signal.SIGKILL)
         if point == fills_at:
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))

@@ -160,14 +160,18 @@ class Desk:
 
     def one_life(self, gate, chance):
         """Work through a new server until it is killed, and return the orders that it touched."""
-        fate, orders = {"delay": 0.05}, set()
+        fate, orders = {"delay": 0.02}, set()
         if chance.random() < 0.25:
             room = chance.choice([0, 5000, store(self.home).stat().st_size])
             fate |= {"fills_at": chance.choice(POINTS), "room": room}
+        # The random wait for its kill starts at a try or, half the time, at a point in a refund.
+        # On a busy machine, a wait from the start would seldom end inside one.
+        first_try_at_risk = chance.randrange(2)
+        if chance.random() < 0.5:
+            fate |= {"dies_at": chance.choice(POINTS[:4]), "fuse": chance.uniform(0, 0.02)}
+            first_try_at_risk = TRIES_AN_ORDER
         with server(self.home, self.keyed, **fate) as client:
-            # Its last moments begin at a try, not at a time, so a slow machine gets as much done.
-            killer = threading.Timer(chance.uniform(0, 0.08), client.child.kill)
-            first_try_at_risk = chance.randrange(3)
+            killer = threading.Timer(chance.uniform(0, 0.05), client.child.kill)
             with suppress(ConnectionError):
                 for tries in itertools.count():
                     if tries == first_try_at_risk:
@@ -176,7 +180,8 @@ class Desk:
                     reply = self.try_a_refund(client, gate, order, chance)
                     self.answers.append(reply.get("error", "ok"))
                     self.receipts.append(reply.get("receipt"))
-            killer.join()
+            if killer.is_alive():
+                killer.join()
         self.deaths.append(client.point)
         return orders
 
