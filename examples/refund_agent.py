@@ -1,6 +1,6 @@
 """Refunds that are paid once, even if the server dies: python refund_agent.py demo
 
-The bank is a mock, so no account is needed. Its log is ~/.refund-agent/bank.log, or the file that
+The bank is a mock, so no account is needed. Its log is bank.log beside the store, or the file that
 REFUND_AGENT_BANK names. With REFUND_AGENT_DELAY, it answers that many seconds after it has paid.
 
 Part of coffee-agents. SPDX-License-Identifier: Apache-2.0
@@ -11,13 +11,12 @@ import os
 import subprocess
 import sys
 import time
-from argparse import Namespace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 from dict_machine import START, Input, Machine, Refusal, State, run
-from ledger import CommandError, Ledger, add_command
+from ledger import CommandError, Ledger, Options, add_command
 
 GRAPH = {
     START: ["look_up"],
@@ -166,7 +165,7 @@ def crash_and_recover(home: Path) -> int:
     return 1 if failed or len(payments) != 1 else 0
 
 
-def demo(ledger: Ledger, options: Namespace) -> int:
+def demo(ledger: Ledger, options: Options) -> int:
     """Kill the real server in mid-payment, and show that the money moves once."""
     if options.home and any(ledger.path.parent.glob("*")):
         raise CommandError(f"The demo needs an empty folder, and {options.home} is not.")
@@ -174,10 +173,5 @@ def demo(ledger: Ledger, options: Namespace) -> int:
         return crash_and_recover(ledger.path.parent if options.home else Path(scratch))
 
 
-def add_demo(commands: Any) -> None:
-    for name in "demo", "primer":
-        add_command(commands, name, demo)
-
-
 if __name__ == "__main__":
-    run(MACHINE, commands=add_demo)
+    run(MACHINE, commands=lambda commands: add_command(commands, "demo", demo))

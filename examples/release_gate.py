@@ -22,14 +22,13 @@ import re
 import signal
 import subprocess
 import sys
-from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
-from typing import Annotated, Any
+from typing import Annotated
 
 from dict_machine import START, Gate, Graph, Input, Machine, Refusal, Reply, State, run
-from ledger import Ledger, add_command
+from ledger import Ledger, Options, add_command
 
 
 def tests_passed(release: State) -> bool:
@@ -200,7 +199,7 @@ def release_a_shop(gate: Gate, repo: str) -> int:
     return 1 if "error" in last else 0
 
 
-def demo(ledger: Ledger, options: Namespace) -> int:
+def demo(ledger: Ledger, options: Options) -> int:
     """Test and tag a scratch repository, while commits keep coming."""
     with TemporaryDirectory() as repo, TemporaryDirectory() as home:
         for name in [name for name in os.environ if name.startswith("GIT_")]:
@@ -211,10 +210,5 @@ def demo(ledger: Ledger, options: Namespace) -> int:
             return release_a_shop(gate, repo)
 
 
-def add_demo(commands: Any) -> None:
-    for name in "demo", "primer":
-        add_command(commands, name, demo)
-
-
 if __name__ == "__main__":
-    run(MACHINE, commands=add_demo)
+    run(MACHINE, commands=lambda commands: add_command(commands, "demo", demo))
