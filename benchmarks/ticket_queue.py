@@ -60,11 +60,12 @@ def write_export(path, count, body=BODY, status="open"):
 
 
 def decide(gate, count):
-    with gate.ledger.writing():  # One transaction, or it would take ten minutes.
-        for _ in range(count):
-            session = gate.use(next_ticket)["session"]
-            for action, inputs in DECISION:
-                assert "error" not in gate.step(action, inputs, session)
+    for _ in range(count // 50):
+        with gate.ledger.writing():  # Fifty to a transaction, to wait less for the disk.
+            for _ in range(50):
+                session = gate.use(next_ticket)["session"]
+                for action, inputs in DECISION:
+                    assert "error" not in gate.step(action, inputs, session)
 
 
 def speed(folder):
