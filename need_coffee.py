@@ -150,6 +150,7 @@ if TYPE_CHECKING:
         calls_unsaved: int | None  # since the last break; None once the reminder is given
         context_tokens: int | None
         context_warning: int  # events for which a context_pressure event still holds
+        last_event: int  # for the store: its id
         call_ids: list[str]  # for the hook: the calls that it has counted
         turn_ended: list[str]  # for the hook: when, by the client's clock and by ours
 
@@ -315,6 +316,7 @@ def new_run(agent_id: str, run_id: str) -> Run:
         "calls_unsaved": 0,
         "context_tokens": None,
         "context_warning": 0,
+        "last_event": 0,
         "call_ids": [],
         "turn_ended": [],
     }
@@ -1237,7 +1239,7 @@ def event_from(row: sqlite3.Row) -> Any:
 
 def load_run(db: sqlite3.Connection, ids: Ids) -> Run:
     run = new_run(ids["agent_id"], ids["run_id"])
-    found = db.execute(f"SELECT state FROM runs WHERE {SAME_RUN}", ids).fetchone()
+    found = db.execute(f"SELECT * FROM runs WHERE {SAME_RUN}", ids).fetchone()
     if found and found["state"]:
         stored = json.loads(found["state"])
         run.update(from_format_1(stored) if "news" in stored else stored)
@@ -1245,6 +1247,7 @@ def load_run(db: sqlite3.Connection, ids: Ids) -> Run:
         history = db.execute(f"SELECT * FROM events WHERE {SAME_RUN} ORDER BY id", ids)
         for event in map(event_from, history):
             advance(run, event, observe(event))
+    run["last_event"] = found["last_event"] if found else 0
     return run
 
 
@@ -1264,8 +1267,8 @@ def from_format_1(old: JsonObject) -> Any:
     return run
 
 
-def append_event(db: sqlite3.Connection, run: Run, event: Event, observed: Observation) -> int:
-    """Judge one event and add it to the history. Return its id. The caller saves the run."""
+def append_event(db: sqlite3.Connection, run: Run, event: Event, observed: Observation) -> None:
+    """Judge one event and add it to the history. The caller saves the run."""
     event["created_at"] = now()
     advance(run, event, observed)
     row: JsonObject = dict(event)
@@ -1274,21 +1277,22 @@ def append_event(db: sqlite3.Connection, run: Run, event: Event, observed: Obser
     payload |= {"status": run["status"], "advice": run["advice"]}
     if observed["kind"] == "coffee_break":
         payload["checkpoint"] = checkpoint_of(event)
-    event_id = db.execute(
+    inserted = db.execute(
         f"INSERT INTO events ({', '.join(COLUMNS)}, payload) VALUES ({'?, ' * len(COLUMNS)}?)",
         [*(row[name] for name in COLUMNS), json.dumps(payload)],
-    ).lastrowid
-    db.execute(
-        "INSERT INTO runs VALUES (?, ?, ?, NULL) ON CONFLICT (agent_id, run_id) "
-        "DO UPDATE SET last_event = excluded.last_event",
-        (run["agent_id"], run["run_id"], event_id),
     )
-    return event_id or 0
+    run["last_event"] = inserted.lastrowid or 0
 
 
 def save_run(db: sqlite3.Connection, run: Run) -> None:
-    state = json.dumps(run, separators=(",", ":"))
-    db.execute(f"UPDATE runs SET state = :state WHERE {SAME_RUN}", {**ids_of(run), "state": state})
+    if run["last_event"]:  # Without an event there is no run.
+        state = json.dumps(run, separators=(",", ":"))
+        values = run["agent_id"], run["run_id"], run["last_event"], state
+        db.execute(
+            "INSERT INTO runs VALUES (?, ?, ?, ?) ON CONFLICT (agent_id, run_id) "
+            "DO UPDATE SET last_event = excluded.last_event, state = excluded.state",
+            values,
+        )
 
 
 @contextmanager
@@ -1299,12 +1303,13 @@ def changing(ids: Ids, patience: int = 10) -> Iterator[tuple[sqlite3.Connection,
         save_run(db, run)
 
 
-def record(event: Event) -> tuple[int, Run, JsonObject]:
-    """Judge and store one event. Return its id, the run, and the advice that stood before."""
+def record(event: Event) -> tuple[Run, JsonObject]:
+    """Judge and store one event. Return the run, and the advice that stood before."""
     observed = observe(event)  # The slow work comes before the lock.
     with changing(event) as (db, run):
         before = recovery_of(run)
-        return append_event(db, run, event, observed), run, before
+        append_event(db, run, event, observed)
+    return run, before
 
 
 def read_run(ids: Ids, patience: int = 10) -> Run:
@@ -1350,8 +1355,8 @@ INSTRUCTIONS = (
 
 def coffee_report_event(event: Event) -> JsonObject:
     """Record a call, failure, rate limit or milestone, and get advice on what to do next."""
-    event_id, run, _ = record(event)
-    return {"event_id": event_id, "state": state_of(run), "recovery": recovery_of(run)}
+    run, _ = record(event)
+    return {"event_id": run["last_event"], "state": state_of(run), "recovery": recovery_of(run)}
 
 
 def coffee_get_state(ids: Ids) -> JsonObject:
@@ -1368,7 +1373,7 @@ def coffee_recommend_recovery(ids: Ids) -> JsonObject:
 def coffee_take_break(arguments: JsonObject) -> JsonObject:
     """Save a checkpoint (4,000 characters of each text) and reset the run's counts."""
     pause = {"event_type": "coffee_break", "message": arguments["reason"]}
-    _, run, before = record(check_arguments(pause, EVENT) | arguments)
+    run, before = record(check_arguments(pause, EVENT) | arguments)
     return {
         **ids_of(run),
         "coffee_message": "Checkpoint saved. Take a sip, then take one small step.",
