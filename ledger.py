@@ -967,10 +967,11 @@ class Ledger:
         matches = [str(session) for (session,) in found if self.has_session(session)]
         if name in matches:
             return name
-        if entry := self.find("topic", name, newest=True):
-            if not self.has_session(entry["session"]):
-                raise LedgerError(f"'{name}' is on record (entry {entry['seq']}), but not started.")
-            return str(entry["session"])
+        for entry in self.matching("topic", name, newest=True):
+            if self.has_session(entry["session"]):
+                return str(entry["session"])
+        if first := self.find("topic", name):
+            raise LedgerError(f"'{name}' is on record (entry {first['seq']}), but not started.")
         if len(matches) > 1:
             raise LedgerError(f"'{name}' matches several sessions: {', '.join(matches)}.")
         if not matches:
@@ -992,9 +993,9 @@ class Ledger:
 
     def keep(self) -> None:
         """Let what is written so far stand, even if a block that is open now goes on to raise."""
-        for statement in ["RELEASE part"] * self._depth:
-            self._execute(statement)
-        for statement in ["SAVEPOINT kept", *["SAVEPOINT part"] * self._depth]:
+        # Close the open parts, and open them again after a new point to roll back to.
+        closing_parts = ["RELEASE kept"] if self._kept else ["RELEASE part"] * self._depth
+        for statement in [*closing_parts, "SAVEPOINT kept", *["SAVEPOINT part"] * self._depth]:
             self._execute(statement)
         self._kept = True
 

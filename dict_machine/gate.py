@@ -424,6 +424,7 @@ class Gate:
         if session is None:
             entry = self.ledger.append(None, attempt.name, inputs, **details)
             return self._sessionless(attempt, refused, entry)
+        inputs = {} if session.erased else inputs  # Or a slow agent could put the words back.
         entry = self._write(session, attempt.name, inputs, **details)
         reply = refused_reply(self.caller, attempt.name, refused, session, entry)
         if is_lost and (hint := resume_hint(self.caller, attempt, self._last_used())):

@@ -136,7 +136,7 @@ class Dialog(NamedTuple):
     answers_alone: bool = False  # Whether it may answer, with no form filled in, for nobody.
 
 
-DIALOGS = {"claude-code": Dialog(lines=4), "codex-mcp-client": Dialog(14, answers_alone=True)}
+DIALOGS = {"claude-code": Dialog(lines=4), "codex-mcp-client": Dialog(13, answers_alone=True)}
 DIALOG_COLUMNS = 74
 # Codex can accept a form with no field by itself, and with no default takes a stray Enter for yes.
 APPROVAL_FORM = {

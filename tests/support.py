@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from anyio.from_thread import start_blocking_portal
+from hypothesis import strategies as st
 from mcp import Client, StdioServerParameters
 
 from ledger import Ledger
@@ -87,6 +88,20 @@ def bodies(home):
 def verified(home, *anchors):
     with closing(Ledger(store(home))) as ledger:
         return ledger.verify(anchors)
+
+
+def spliced(sample):
+    """The sample with a few pieces cut out or put in."""
+    marks = [b'"', b",", b"\n", b"\r", b";", b"[", b"{", b"}", b"\0", b"\xff\xfe", b"NaN"]
+    edit = st.tuples(st.integers(0, len(sample)), st.integers(0, 9), st.sampled_from(marks))
+
+    def apply(edits):
+        data = sample
+        for at, cut, new in edits:
+            data = data[:at] + new + data[at + cut :]
+        return data
+
+    return st.lists(edit, min_size=1, max_size=3).map(apply)
 
 
 class Tools:

@@ -212,7 +212,7 @@ def test_headless_a_client_needs_permission_to_call_the_tool_at_all(client, comp
 
 
 @pytest.mark.parametrize(
-    ("client", "room"), [("claude-code", 4), ("codex", 14)], indirect=["client"]
+    ("client", "room"), [("claude-code", 4), ("codex", 13)], indirect=["client"]
 )
 def test_a_question_is_asked_only_if_the_dialog_can_show_it_whole(client, room):
     (agent := client.project / "notice_agent.py").write_text(NOTICE_AGENT)

@@ -164,6 +164,7 @@ def test_once_holds_for_plain_steps_older_steps_and_erased_steps(home):
         with gate.ledger.writing():
             gate.ledger.erase([entry["seq"] for entry in bodies(home)], "forget", {})
         assert gate.step(*FIVE)["message"] == "This session has been erased."
+        assert bodies(home)[-1]["inputs"] == {}
         for order in "A-1", "A-3":
             case(gate, order)
             assert gate.step(*FIVE)["error"] == "already_done"

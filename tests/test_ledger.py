@@ -86,13 +86,14 @@ def test_every_commit_is_fully_synced(home, lines):
 def test_what_is_kept_outlives_every_block_that_fails(home):
     with closing(Ledger(store(home))) as ledger, pytest.raises(KeyError), ledger.writing():
         with pytest.raises(IndexError), ledger.writing():
-            ledger.append("s", "kept", {})
-            ledger.keep()
+            for _ in range(2):
+                ledger.append("s", "kept", {})
+                ledger.keep()
             ledger.append("s", "lost with the part", {})
             raise IndexError
-        assert ledger.append("s", "lost with the whole", {})["seq"] == 2
+        assert ledger.append("s", "lost with the whole", {})["seq"] == 3
         raise KeyError
-    assert [entry["action"] for entry in bodies(home)] == ["kept"] and verified(home)["ok"]
+    assert [entry["action"] for entry in bodies(home)] == ["kept"] * 2 and verified(home)["ok"]
 
 
 def test_a_newer_store_is_not_even_converted(home, lines):
@@ -326,3 +327,13 @@ def test_an_export_reads_as_its_store_does(home, lines, tmp_path):
     ):
         assert list(file.entries()) == list(ledger.entries())
         assert file.history("s1") == ledger.history("s1")
+
+
+def test_a_topic_leads_to_its_newest_session(home):
+    with closing(Ledger(store(home))) as ledger, ledger.writing():
+        ledger.append(None, "import", {}, topic="owls")
+        with pytest.raises(LedgerError, match="not started"):
+            ledger.resolve("owls")
+        for session in "s1", "s2", None:
+            ledger.append(session, "work", {}, topic="owls")
+        assert ledger.resolve("owls") == "s2"

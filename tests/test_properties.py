@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
-from support import ORDER, TICKET, bodies, verified, walk
+from support import ORDER, TICKET, bodies, spliced, verified, walk
 
 import coffee_agent
 import triage_agent
@@ -132,20 +132,6 @@ def test_any_call_gets_a_recorded_answer_that_can_be_sent(coffee, action, inputs
     for reply in coffee.step(action, inputs, **others), coffee.fork_at(inputs, **others):
         assert reply["seq"] is not None
         assert json.dumps(reply, ensure_ascii=False, allow_nan=False).encode()
-
-
-def spliced(sample):
-    """The sample with a few pieces cut out or put in."""
-    marks = [b'"', b",", b"\n", b"\r", b";", b"[", b"{", b"}", b"\0", b"\xff\xfe", b"NaN"]
-    edit = st.tuples(st.integers(0, len(sample)), st.integers(0, 9), st.sampled_from(marks))
-
-    def apply(edits):
-        data = sample
-        for at, cut, new in edits:
-            data = data[:at] + new + data[at + cut :]
-        return data
-
-    return st.lists(edit, min_size=1, max_size=3).map(apply)
 
 
 def test_any_ledger_file_is_intact_only_if_it_holds_what_was_written(coffee, tmp_path):

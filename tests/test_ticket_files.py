@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import command
+from support import command, spliced
 
 from dict_machine import tables
 from triage_agent import export_layout, rows_in
@@ -364,20 +364,6 @@ BROKEN = [
 def test_a_broken_file_names_the_place_and_the_cause(read, data, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         read(data)
-
-
-def spliced(sample):
-    """The sample with a few pieces cut out or put in."""
-    marks = [b'"', b",", b"\n", b"\r", b";", b"[", b"{", b"}", b"\0", b"\xff\xfe", b"NaN"]
-    edit = st.tuples(st.integers(0, len(sample)), st.integers(0, 9), st.sampled_from(marks))
-
-    def apply(edits):
-        data = sample
-        for at, cut, new in edits:
-            data = data[:at] + new + data[at + cut :]
-        return data
-
-    return st.lists(edit, min_size=1, max_size=3).map(apply)
 
 
 TEXT = st.text(st.characters(exclude_categories=()), max_size=8)
