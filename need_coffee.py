@@ -818,12 +818,14 @@ def lines_of(page: str, command: str = "") -> list[tuple[int, ...]]:
     """Hashes for each line of a result. A line is new only if all of its hashes are."""
     printed = " ".join(re.findall(PRINTING, command))
     lines = [line for line in map(str.strip, page.splitlines()) if line not in printed]
+    if len(lines) <= 3:  # A bare answer, like "a.c is there".
+        return [(binascii.crc32(line.encode()),) for line in lines]
     # A heading or a footer, like "lines 5 to 9 of a.c", is also tried without the call's words
-    # and, around a long body, without numbers. A bare answer, like "a.c is there", keeps both.
-    echoes = set(re.findall(r"\w+", command)) if len(lines) > 3 else set()
+    # and, around a long body, without numbers.
+    echoes = set(re.findall(r"\w+", command))
     words = r"[^\W\d]+|[^\w\s]" if len(lines) > 6 else r"\w+|\S"
     shapes = {
-        line: " ".join(word for word in re.findall(words, line[:120]) if word not in echoes)
+        line: " ".join([word for word in re.findall(words, line[:120]) if word not in echoes])
         for line in lines[:3] + lines[-3:]
     }
     hashes: list[tuple[int, ...]] = [*zip(map(binascii.crc32, map(str.encode, lines[3:-3])))]
@@ -862,7 +864,7 @@ def purpose_of(tool: str, command: str) -> Purpose:
     if re.search(SHELL_WRITE, bare):
         return "script"
     reads = bare and all(re.match(SHELL_READ, part) for part in re.split(r"[;&|\n]+(?!\d)", bare))
-    if re.search(SHELL_WAIT, bare) and (not reads or "sleep" in bare):
+    if (not reads or "sleep" in bare) and re.search(SHELL_WAIT, bare):
         return "wait"
     return "read" if reads else "run"
 
@@ -1001,7 +1003,9 @@ def digest(*parts: object) -> str:
 
 def denoise(text: str) -> str:
     """Remove what differs between two runs of the same thing. "12 failed" keeps its 12."""
-    return re.sub(NOISE, "#", re.sub(SHELL_LINE, r"\g<1>1:", re.sub(COLOUR, "", text)))
+    text = re.sub(COLOUR, "", text) if "\x1b" in text else text
+    text = re.sub(SHELL_LINE, r"\g<1>1:", text) if "sh: " in text else text
+    return re.sub(NOISE, "#", text)
 
 
 def shorten(text: str, size: int) -> str:
