@@ -38,8 +38,10 @@ def private_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("USERPROFILE", str(home))
     ours = ("COFFEE_AGENT_", "TRIAGE_AGENT_", "AGENT_NEED_COFFEE_", "THEODOSIA_", "LEDGER_KEY")
+    ours += ("REFUND_AGENT_", "RELEASE_GATE_")
+    others = ("NO_COLOR", "FORCE_COLOR", "CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME")
     for name in list(os.environ):
-        if name.startswith(ours) or name in ("NO_COLOR", "FORCE_COLOR"):
+        if name.startswith(ours) or name in others:
             monkeypatch.delenv(name)
     return home
 

@@ -207,6 +207,7 @@ def test_rivals_at_terminals_and_a_kill_leave_one_decision(agent, gate, home):
 
 
 @needs_pty
+@pytest.mark.slow
 def test_the_terminal_shows_who_asked_approved_and_settled(agent, gate, home):
     def run(*words, **more):
         return command(agent, *words, "--home", home, **more)
@@ -295,6 +296,7 @@ def test_an_answer_that_may_not_be_a_persons_decides_nothing(client, action, for
     assert meaning_of_answer(client, action, form) is None
 
 
+@pytest.mark.slow
 def test_nobody_is_asked_over_http_or_when_it_is_switched_off(agent, home):
     yes = answering(asked := [], "accept", {"approve": True})
     with serve(agent, home, NEW, "--no-ask", client=yes) as client:

@@ -42,12 +42,14 @@ def order(coffee):
 
 
 @pytest.mark.parametrize("agent", [COFFEE, TRIAGE, ROOT / "tests/deploy_gate.py"])
+@pytest.mark.slow
 def test_the_demo_is_refused_then_finishes_and_keeps_nothing(agent, private_home):
     shown = command(agent, "demo").stdout
     assert "REFUSED" in shown and ": finished" in shown and "verify: intact" in shown
     assert list(private_home.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_demo_that_cannot_guess_its_inputs_asks_for_steps(tmp_path):
     source = (ROOT / "tests/deploy_gate.py").read_text()
     (tmp_path / "gate.py").write_text(source.replace('" " in version', "version"))
@@ -55,11 +57,13 @@ def test_a_demo_that_cannot_guess_its_inputs_asks_for_steps(tmp_path):
     assert done.stdout.count("> build") == 1 and "demo=[(" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_demo_that_guesses_does_nothing_irreversible():
     shown = command(ROOT / "tests/deploy_gate.py", "demo").stdout
     assert "next: deploy" in shown and "> deploy" not in shown
 
 
+@pytest.mark.slow
 def test_the_demo_can_be_kept(run, home):
     run("demo")
     assert [entry["refused"] for entry in bodies(home)].count(True) == 2
@@ -106,6 +110,7 @@ def test_refusals_are_red_if_colour_is_wanted(run, order):
     assert "\x1b" not in run("logs", FORCE_COLOR="1", NO_COLOR="1")
 
 
+@pytest.mark.slow
 def test_ls_diff_status_logs_and_head(run, coffee, order):
     coffee.reset_session()
     tea = walk(coffee, [("take_order", {"item": "tea"})])
@@ -213,6 +218,7 @@ def test_a_damaged_entry_is_shown_as_damaged(run, order, home):
     assert "no sessions" in run("sessions", "ls") and not run("sessions", "show", code=1)
 
 
+@pytest.mark.slow
 def test_doctor_shakes_hands_and_records_nothing(run, home, coffee):
     assert run("doctor").count("ok  ") == 3
     assert not home.exists()
@@ -242,6 +248,7 @@ def test_doctor_finds_a_typo_in_a_guard(tmp_path, typo, message, code):
     assert re.search(message, graph_check(tmp_path, 'return bool(release["failures"]', typo, code))
 
 
+@pytest.mark.slow
 def test_doctor_passes_a_key_that_it_cannot_find_in_the_source(tmp_path):
     source = (ROOT / "tests/deploy_gate.py").read_text().replace('"failures":', '"fail" + "ures":')
     (tmp_path / "gate.py").write_text(source)
@@ -278,6 +285,7 @@ def test_what_theodosias_users_type(run, coffee, order):
     assert "usage: coffee-agent demo" in run("primer", "--help")
 
 
+@pytest.mark.slow
 def test_an_auditor_needs_only_an_export(run, order, tmp_path, private_home):
     run("export", "-o", export := tmp_path / "ledger.jsonl")
     for words in ["logs"], ["sessions", "ls"], ["sessions", "show"], ["report"]:
@@ -295,6 +303,7 @@ def test_render_shows_guards():
     assert '"deploy" [label="if tests_passed"]' in command(gate, "render", "--dot").stdout
 
 
+@pytest.mark.slow
 def test_config_prints_an_entry_that_works(run, home, tmp_path):
     entry = json.loads(run("config"))["mcpServers"]["coffee-agent"]
     assert entry["command"] == sys.executable

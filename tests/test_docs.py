@@ -97,7 +97,10 @@ def apply_diff(diff, file):
 
 
 @posix_only
-@pytest.mark.parametrize("page", TRANSCRIPTS)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.slow] * (page != "README.md")) for page in TRANSCRIPTS],
+)
 def test_a_reader_sees_what_the_page_shows(tmp_path, page):
     shutil.copy(COFFEE, tmp_path)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
@@ -144,6 +147,7 @@ def test_the_short_verifier_agrees_with_ours(coffee, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["coffee-agent", "triage-agent", "need-coffee"])
+@pytest.mark.slow
 def test_the_shipped_configurations_start_each_server(name):
     entry = json.loads((ROOT / ".mcp.json").read_text())["mcpServers"][name]
     in_yaml = f"{name}:\n      command: {entry['command']}\n      args: {json.dumps(entry['args'])}"

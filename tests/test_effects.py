@@ -395,6 +395,7 @@ def test_a_slow_effect_holds_up_nothing_on_stdio(slow, home, tmp_path, era):
 
 
 @pytest.mark.parametrize("era", ERAS)
+@pytest.mark.slow
 def test_a_slow_effect_holds_up_nothing_over_http(slow, home, tmp_path, era):
     with serve_http(slow, home) as (url, _), connect(url, era) as client:
         assert_others_go_on(client, home, tmp_path / "go")
@@ -407,6 +408,7 @@ def start_slow(client, home, go):
     wait_for(lambda: has_intent(home))
 
 
+@pytest.mark.slow
 def test_an_effect_is_recorded_though_its_client_cancels_and_leaves(slow, home, tmp_path):
     with wire(slow, home) as client:
         start_slow(client, home, tmp_path / "go")
@@ -439,6 +441,7 @@ def test_an_effect_keeps_its_place_among_calls_sent_at_once(slow, home):
             assert client.call("get_session")["session"] == other
 
 
+@pytest.mark.slow
 def test_a_dead_runner_shows_at_once_and_its_key_finds_its_session(slow, home, tmp_path):
     with wire(slow, home) as client, process(slow, "watch", "--home", home) as watch:
         start_slow(client, home, tmp_path / "go")

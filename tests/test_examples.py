@@ -42,6 +42,7 @@ def refunds(home, bank):
         yield gate
 
 
+@pytest.mark.slow
 def test_the_refund_demo_pays_once_through_a_kill_as_one_file(home, tmp_path, bank):
     agent = vendored(REFUNDS, tmp_path)
     shown = command(agent, "demo", "--home", home).stdout
@@ -146,6 +147,7 @@ def approve_and_tag(gate):
     return gate.step("tag")
 
 
+@pytest.mark.slow
 def test_the_release_demo_tags_the_mended_commit_as_one_file(tmp_path, repo):
     shown = command(vendored(RELEASES, tmp_path), "demo").stdout
     answers = re.findall(r"(?m)^  (\w+): ", shown)
@@ -262,6 +264,7 @@ def test_a_test_that_hangs_fails_and_leaves_no_child(releases, repo, monkeypatch
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_servers_tests_get_neither_its_wire_nor_its_secrets(repo, home):
     repo.commit("cat; echo chatter; test -z $LEDGER_KEY$RELEASE_GATE_TOKEN")
     with wire(RELEASES, home, LEDGER_KEY="ab" * 16, RELEASE_GATE_TOKEN="secret") as client:

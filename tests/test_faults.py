@@ -32,6 +32,7 @@ def order_through_kills(home, writer, kills):
     return answers
 
 
+@pytest.mark.slow
 def test_no_kill_loses_or_doubles_a_step(home, coffee, full):
     kills = 200 if full else 16
     with ThreadPoolExecutor(WRITERS) as pool:
@@ -48,6 +49,7 @@ def test_no_kill_loses_or_doubles_a_step(home, coffee, full):
             assert walk(coffee, rest, session)["state"]["stage"] == "fulfilled"
 
 
+@pytest.mark.slow
 def test_rivals_pay_for_an_order_once(home, coffee):
     with ExitStack() as stack, ThreadPoolExecutor(4) as pool:
         rivals = list(pool.map(stack.enter_context, [wire(COFFEE, home) for _ in range(4)]))
@@ -103,6 +105,7 @@ BREAKAGES = {
 
 
 @pytest.mark.parametrize("cause", BREAKAGES)
+@pytest.mark.slow
 def test_a_broken_store_is_left_alone_until_it_is_mended(home, handle, cause):
     sound = store(home).read_bytes()
     store(home).write_bytes(BREAKAGES[cause](sound))
@@ -116,6 +119,7 @@ def test_a_broken_store_is_left_alone_until_it_is_mended(home, handle, cause):
 
 
 @pytest.mark.parametrize("room", [0, 5000, 20_000])
+@pytest.mark.slow
 def test_a_disk_that_takes_no_more(home, handle, room):
     resource = pytest.importorskip("resource")
     if not hasattr(resource, "prlimit"):
@@ -129,6 +133,7 @@ def test_a_disk_that_takes_no_more(home, handle, room):
         assert_carries_on(client, home, handle)
 
 
+@pytest.mark.slow
 def test_a_lock_that_is_held_too_long(home, handle):
     with wire(COFFEE, home) as client:
         with closing(sqlite3.connect(store(home), isolation_level=None)) as rival:
@@ -138,6 +143,7 @@ def test_a_lock_that_is_held_too_long(home, handle):
         assert_carries_on(client, home, handle)
 
 
+@pytest.mark.slow
 def test_the_wrong_key_writes_nothing(home):
     with wire(COFFEE, home, LEDGER_KEY=KEY) as right:
         handle = walk(right, ORDER[:1])["session"]
@@ -150,6 +156,7 @@ def test_the_wrong_key_writes_nothing(home):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="Windows cannot replace an open file")
+@pytest.mark.slow
 def test_a_store_that_is_replaced_under_a_server_is_the_one_written_to(home, handle):
     backup = store(home).read_bytes()
     with wire(COFFEE, home) as client:

@@ -38,6 +38,7 @@ def status_of(url, headers):
         return connection.getresponse().status
 
 
+@pytest.mark.slow
 def test_fifty_clients_finish_their_own_orders(home):
     together = Barrier(50, timeout=120)
 
@@ -59,6 +60,7 @@ def test_fifty_clients_finish_their_own_orders(home):
     assert verified(home)["ok"]
 
 
+@pytest.mark.slow
 def test_a_client_that_waits_for_a_lock_holds_up_no_other(home):
     with ExitStack() as stack:
         url, _ = stack.enter_context(serve_http(COFFEE, home))
@@ -74,6 +76,7 @@ def test_a_client_that_waits_for_a_lock_holds_up_no_other(home):
         assert waiting.result()["state"]["stage"] == "cancelled"
 
 
+@pytest.mark.slow
 def test_a_token_does_not_replace_the_host_and_origin_checks(home):
     flags = "--allow-host", "coffee.example"
     with serve_http(COFFEE, home, *flags, COFFEE_AGENT_TOKEN=TOKEN) as (url, _):
@@ -100,6 +103,7 @@ def test_nothing_beyond_loopback_is_served_without_a_token(flags):
     assert "set COFFEE_AGENT_TOKEN" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_one_line(home):
     with serve_http(COFFEE, home) as (url, _):
         assert status_of(url, {}) == 200

@@ -52,6 +52,7 @@ def rows(done):
     return {name: values for name, *values in cells}
 
 
+@pytest.mark.slow
 def test_the_trial_reports_what_happened_in_each_style(tmp_path):
     with_step = [
         ("step", {"action": "take_order", "inputs": {"item": "latte"}}),

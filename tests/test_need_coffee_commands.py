@@ -28,6 +28,7 @@ import need_coffee
 EXAMPLE = ROOT / "examples" / "loop.jsonl"
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_a_lone_copy_and_leaves_no_store(tmp_path):
     copy = shutil.copy(SCRIPT, tmp_path / "my-coffee.py")
     output, _ = cli("demo", command=[sys.executable, copy])

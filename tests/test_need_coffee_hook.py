@@ -360,6 +360,7 @@ def test_a_file_that_mentions_an_exit_code_is_no_failure():
     assert sql("SELECT success FROM events") == [(1,)]
 
 
+@pytest.mark.slow
 def test_parallel_calls_are_all_recorded(processes):
     with ThreadPoolExecutor(32) as pool:
         assert not any(pool.map(lambda n: ran("codex", f"cat f{n}", f"text {n}"), range(32)))

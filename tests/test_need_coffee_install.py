@@ -91,6 +91,7 @@ def test_one_copy_goes_in_and_the_same_bytes_come_back(client, capsys):
 
 
 @each_client
+@pytest.mark.slow
 def test_a_project_gets_its_own_files_and_is_left_bare(client, tmp_path):
     cli("install", client, "--project", "--stop")
     assert "--enforce --stop" in (tmp_path / FILES[client][0]).read_text()

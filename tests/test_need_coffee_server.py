@@ -197,6 +197,7 @@ def test_it_serves_on_an_sdk_without_the_provisional_middleware_list():
         assert CoffeeWire(child).call("get_state")["status"] == "steady"
 
 
+@pytest.mark.slow
 def test_a_line_past_the_limit_is_refused_in_little_memory(full):
     call = '"method":"tools/call","params":{"name":"coffee_report_event","arguments":{"id":5,"a":"'
     with serving() as server:

@@ -61,6 +61,7 @@ def test_a_migration_that_fails_leaves_no_trace():
     assert stored_bytes() == before
 
 
+@pytest.mark.slow
 def test_no_answered_event_is_lost_or_doubled_by_kills(full):
     writers, kills_each = (8, 25) if full else (2, 1)
     answered = {}
@@ -141,6 +142,7 @@ def test_a_damaged_store_is_named_left_alone_and_used_again_once_mended(full):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits another process's file size")
+@pytest.mark.slow
 def test_a_disk_that_fills_loses_nothing():
     import resource
 

@@ -106,6 +106,7 @@ class Model(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_no_mix_of_calls_leaves_the_graph_or_pays_twice(name, full):
     size = settings(max_examples=300 if full else 25, stateful_step_count=25)
     run_state_machine_as_test(lambda: Model(*MODELS[name]), settings=size)
@@ -127,6 +128,7 @@ AS_TEXT = ANYTHING.map(json.dumps)
     others=st.dictionaries(st.sampled_from(["session", "idempotency_key", "qty"]), ANYTHING),
 )
 @settings(max_examples=300)
+@pytest.mark.slow
 def test_any_call_gets_a_recorded_answer_that_can_be_sent(coffee, action, inputs, others):
     coffee.current = None
     for reply in coffee.step(action, inputs, **others), coffee.fork_at(inputs, **others):

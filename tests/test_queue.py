@@ -232,6 +232,7 @@ def test_no_cell_runs_as_a_formula(triage, lead):
 
 
 @pytest.mark.parametrize("era", ERAS)
+@pytest.mark.slow
 def test_the_tool_and_the_prompt_reach_a_client(queue, home, era):
     with serve(TRIAGE, home, era) as client:
         assert client.ask("list_tools")["tools"][-1]["name"] == "next_ticket"
@@ -244,6 +245,7 @@ def test_the_tool_and_the_prompt_reach_a_client(queue, home, era):
         assert walk(client, TICKET, claim["session"])["state"]["ticket_id"] == "01"
 
 
+@pytest.mark.slow
 def test_three_rivals_and_a_kill_decide_each_ticket_once(lead, home, triage, monkeypatch):
     lead("import", SAMPLE)
     together = Barrier(3, timeout=60)

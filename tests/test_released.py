@@ -67,7 +67,7 @@ def test_a_released_queue_goes_on(restore, home):
         assert gate.ledger.verify([said["head"]])["ok"]
 
 
-@pytest.mark.parametrize("vendored", [False, True])
+@pytest.mark.parametrize("vendored", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_released_agent_runs(tmp_path, home, vendored):
     agent = LIBRARY_AGENT
     if vendored:

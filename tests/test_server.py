@@ -22,7 +22,7 @@ from support import (
 )
 
 
-@pytest.fixture(params=["source", "vendored"])
+@pytest.fixture(params=["source", pytest.param("vendored", marks=pytest.mark.slow)])
 def copy_of(request, tmp_path):
     def copy_of(agent):
         if request.param == "source":
@@ -34,7 +34,11 @@ def copy_of(request, tmp_path):
 
 
 @pytest.mark.parametrize("era", ERAS)
-@pytest.mark.parametrize(("agent", "steps"), [(COFFEE, ORDER), (TRIAGE, TICKET)], ids=["c", "t"])
+@pytest.mark.parametrize(
+    ("agent", "steps"),
+    [(COFFEE, ORDER), pytest.param(TRIAGE, TICKET, marks=pytest.mark.slow)],
+    ids=["c", "t"],
+)
 def test_an_agent_runs_to_its_end_through_refusals_and_a_kill(copy_of, home, agent, steps, era):
     agent = copy_of(agent)
     with wire(agent, home) as doomed:
@@ -51,6 +55,7 @@ def test_an_agent_runs_to_its_end_through_refusals_and_a_kill(copy_of, home, age
     assert verified(home, last["receipt"])["ok"]
 
 
+@pytest.mark.slow
 def test_an_old_connection_has_a_current_session(copy_of, home):
     with serve(copy_of(COFFEE), home, OLD) as client:
         assert json.loads(client.read("theodosia://next")) == ["take_order"]
@@ -77,6 +82,7 @@ def test_a_new_request_stands_alone(copy_of, home):
 
 
 @pytest.mark.parametrize("era", ERAS)
+@pytest.mark.slow
 def test_the_server_describes_itself(copy_of, home, era):
     with serve(copy_of(COFFEE), home, era) as client:
         assert "valid_next_actions" in client.client.instructions
@@ -187,6 +193,7 @@ def test_an_action_that_prints_or_crashes_leaves_the_protocol_whole(tmp_path, ho
         assert client.child.returncode == 0
 
 
+@pytest.mark.slow
 def test_a_line_past_the_limit_is_refused_in_little_memory(home, full):
     padding = "x" * (300_000_000 if full else 17_000_000)
     with wire(COFFEE, home) as client:

@@ -386,6 +386,7 @@ ANY_JSON = st.recursive(
     window=st.sampled_from([21, tables.WINDOW]),
 )
 @settings(max_examples=600)
+@pytest.mark.slow
 def test_any_ticket_file_gives_tickets_or_a_named_error(read, monkeypatch, data, window):
     monkeypatch.setattr(tables, "WINDOW", window)
     try:

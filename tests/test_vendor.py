@@ -25,12 +25,14 @@ def vendor(tmp_path, source, code=0):
 
 
 @pytest.mark.parametrize("name", ["coffee.py", "mcp.py", "ledger.py", "json.py", "my agent"])
+@pytest.mark.slow
 def test_it_runs_from_an_empty_folder_under_any_name(tmp_path, name):
     file = tmp_path / name
     file.write_text(command(COFFEE, "vendor").stdout, encoding="utf-8")
     assert "verify: intact" in command(file, "demo", cwd=tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_it_has_every_command(tmp_path, home):
     file = tmp_path / "triage.py"
     command(TRIAGE, "vendor", "-o", file)
@@ -45,6 +47,7 @@ def test_it_has_every_command(tmp_path, home):
     assert command(file, "vendor").stdout == file.read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_it_is_plain_source_with_a_header():
     text = command(TRIAGE, "vendor").stdout
     header = tomllib.loads(re.sub("(?m)^# ", "", text.split("# ///")[1].partition("\n")[2]))
@@ -106,12 +109,14 @@ def test_an_agent_imports_only_public_names(agent):
 
 
 @pytest.mark.parametrize("name", ["type", "summarize"])
+@pytest.mark.slow
 def test_an_action_may_have_a_name_that_the_library_uses(tmp_path, name):
     vendor(tmp_path, GATE.replace("abandon", name))
     assert f'"{name}ed"' in command(tmp_path / "one.py", "play", stdin=f"build 1\n{name}").stdout
     assert "finished" in command(tmp_path / "one.py", "sessions", "ls").stdout
 
 
+@pytest.mark.slow
 def test_an_agent_may_take_every_name_at_once(tmp_path):
     bound, read = global_names(command(TRIAGE, "vendor").stdout.partition("= the agent")[0])
     names = [name for name in {*bound, *(read & vars(builtins).keys())} if name[:2] != "__"]
@@ -135,6 +140,7 @@ def test_an_import_that_cannot_be_joined_is_refused(tmp_path, line, message):
     assert not (tmp_path / "one.py").exists()
 
 
+@pytest.mark.slow
 def test_an_agent_may_be_written_in_many_styles(tmp_path):
     source = (
         GATE.replace("abandon", "verify")
@@ -154,6 +160,7 @@ def test_an_agent_may_be_written_in_many_styles(tmp_path):
     assert "intact: 2" in command(tmp_path / "one.py", "verify").stdout
 
 
+@pytest.mark.slow
 def test_a_source_is_never_overwritten(tmp_path):
     (tmp_path / "mine.py").write_text(GATE)
     command(tmp_path / "mine.py", "vendor", "-o", tmp_path / "mine.py", code=1)

@@ -20,6 +20,7 @@ def test_an_invented_session_gets_a_call_that_works(coffee):
     assert coffee.step(**offered_call(reply))["session"] == session
 
 
+@pytest.mark.slow
 def test_a_forgotten_session_is_offered_and_never_assumed(home):
     with serve(COFFEE, home, NEW) as client:
         session = walk(client, ORDER[:1])["session"]
