@@ -21,7 +21,7 @@ Contents
     10. The terminal: the other commands
 
 This file works copied alone, under any name; only `serve` and `demo` need the `mcp` package.
-Version 0.1.0. Licence: Apache-2.0.
+Version 0.2.0. Licence: Apache-2.0.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 
 __all__ = ["main", "serve"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # ---- 1. Records ---------------------------------------------------------------------------------
 # All are plain dicts. The hook starts on every tool call, so these types are only for readers

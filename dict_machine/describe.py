@@ -13,7 +13,7 @@ from dict_machine.machine import Reply, Workflow
 from dict_machine.text import mermaid_text
 from ledger import START
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 GATE_TOOLS = ("step", "get_session", "reset_session", "fork_at")
 
 Step = tuple[str, dict[str, Any]]  # an action and its inputs
