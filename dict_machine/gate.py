@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 
 from dict_machine.effects import remove_lock, running
 from dict_machine.errors import Refusal, agents_code, excerpt, refusal
-from dict_machine.inputs import NAME_INPUT, checked_inputs, input_schemas, is_absent
+from dict_machine.inputs import NAME_INPUT, Schema, checked_inputs, input_schemas, is_absent
 from dict_machine.machine import Reply, State, Workflow, as_state
 from dict_machine.replies import (
     GIVE_UP,
@@ -261,12 +261,15 @@ class Gate:
 
     def use(self, tool: Callable[..., Reply], /, **given: Any) -> Reply:
         """Call `tool(gate, ...)` in one transaction. If it raises, what can be is undone."""
-        if "session" not in input_schemas(tool):
+        schemas = input_schemas(tool)
+        if "session" not in schemas:
             given.pop("session", None)  # Models are told to pass it to every call.
-        return self._try(Attempt(tool.__name__, given), partial(self._use, tool))
+        return self._try(Attempt(tool.__name__, given), partial(self._use, tool, schemas))
 
-    def _use(self, tool: Callable[..., Reply], attempt: Attempt, _: Session | None) -> Reply:
-        inputs = checked_inputs(input_schemas(tool), attempt.inputs)
+    def _use(
+        self, tool: Callable[..., Reply], schemas: dict[str, Schema], attempt: Attempt, _: object
+    ) -> Reply:
+        inputs = checked_inputs(schemas, attempt.inputs)
         try:
             with agents_code(f"'{attempt.name}'", inputs, passes=(LedgerError,)), self._writing():
                 reply = as_state(tool(self, **inputs))
