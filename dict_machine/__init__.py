@@ -11,7 +11,7 @@ reads. To follow one step, read gate.py and then rules.py.
 Part of coffee-agents. SPDX-License-Identifier: Apache-2.0
 """
 
-from dict_machine.cli import run
+from dict_machine.commands.cli import run
 from dict_machine.errors import MachineError, Refusal
 from dict_machine.gate import Gate, Machine
 from dict_machine.inputs import Input

@@ -12,9 +12,9 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from dict_machine.effects import remove_lock, running
 from dict_machine.errors import Refusal, agents_code, excerpt, refusal
 from dict_machine.inputs import NAME_INPUT, Schema, checked_inputs, input_schemas, is_absent
+from dict_machine.locks import remove_lock, running
 from dict_machine.machine import Reply, State, Workflow, as_state
 from dict_machine.replies import (
     GIVE_UP,

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dict_machine.effects import is_running
 from dict_machine.errors import excerpt, refusal
+from dict_machine.locks import is_running
 from dict_machine.machine import State, Workflow
 from ledger import (
     START,

@@ -15,7 +15,7 @@ from support import ROOT, Caller, Wire, connect, process
 import need_coffee
 
 SCRIPT = ROOT / "need_coffee.py"
-RELEASED = ROOT / "tests" / "released" / "need_coffee"
+RELEASED = ROOT / "tests" / "stored_data" / "recovery_1b6d4eb"
 # Imported and without site packages, as the installed hook is, so that it starts quickly.
 LAUNCH = "import sys; sys.path.append(sys.argv.pop(1)); from need_coffee import main; main()"
 COMMAND = [sys.executable, "-IS", "-c", LAUNCH, str(ROOT)]

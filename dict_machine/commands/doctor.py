@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dict_machine.describe import Agent
+from dict_machine.commands.practice import with_client
+from dict_machine.commands.viewer import missing_text
 from dict_machine.errors import nearest
 from dict_machine.machine import Guard, Workflow, as_state
-from dict_machine.practice import with_client
-from dict_machine.viewer import missing_text
+from dict_machine.serving.describe import Agent
 from ledger import GREEN, RED, YELLOW, CommandError, Ledger, LedgerError, Options, say, trusted
 
 ROOM_NEEDED = 100_000  # bytes: the journal and the new pages of a few steps

@@ -14,16 +14,16 @@ from itertools import count
 from threading import Event
 from typing import Any, NamedTuple
 
-from dict_machine.commits import SharedLedger
-from dict_machine.describe import DRAWINGS, VERSION, Agent, instructions, tool_list
 from dict_machine.errors import Refusal, agents_code, excerpt
 from dict_machine.gate import Gate
 from dict_machine.machine import Reply
-from dict_machine.people import APPROVAL_FORM, meaning_of_answer, question_for
 from dict_machine.replies import Caller, history_item, open_actions
 from dict_machine.rules import check_waiting, ways_on
+from dict_machine.serving.commits import SharedLedger
+from dict_machine.serving.describe import DRAWINGS, VERSION, Agent, instructions, tool_list
+from dict_machine.serving.dialogs import APPROVAL_FORM, meaning_of_answer, question_for
+from dict_machine.serving.transports import Workers
 from dict_machine.session import Session, history_of, observe
-from dict_machine.transports import Workers
 from ledger import Ledger, LedgerError, os_user, printable, shorten
 
 SESSION_VIEWS = {"state": "A session's state.", "history": "Every attempt in a session."}

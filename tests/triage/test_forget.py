@@ -11,7 +11,7 @@ from support import KEY, ROOT, TICKET, bodies, sql, store, verified, walk
 from ledger import verify_file
 from triage_agent import MACHINE, next_ticket
 
-RELEASED = ROOT / "tests/released/workflows"
+RELEASED = ROOT / "tests/stored_data/1b6d4eb"
 
 
 def stored_bytes(home):

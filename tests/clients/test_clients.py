@@ -6,8 +6,9 @@ import sys
 from contextlib import closing
 
 import pytest
-from clients import CLIENTS, DONE
 from support import COFFEE, ORDER, bodies, verified
+
+from clients import CLIENTS, DONE
 
 pytestmark = pytest.mark.clients
 

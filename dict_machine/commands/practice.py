@@ -11,12 +11,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from dict_machine.describe import Agent, Step, signature_text
+from dict_machine.commands.decide import agrees_to
 from dict_machine.gate import Gate
 from dict_machine.inputs import example_inputs, input_schemas
 from dict_machine.machine import Reply, Workflow
-from dict_machine.people import agrees_to
-from dict_machine.server import ToolCall, call_tool
+from dict_machine.serving.describe import Agent, Step, signature_text
+from dict_machine.serving.server import ToolCall, call_tool
 from dict_machine.session import summary_of
 from dict_machine.text import say_timeline
 from ledger import (

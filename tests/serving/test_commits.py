@@ -7,11 +7,12 @@ from contextlib import closing
 import pytest
 from support import bodies, store, verified
 
-from dict_machine import START, Machine, commits
-from dict_machine.commits import SharedLedger
-from dict_machine.describe import Agent
+from dict_machine import START, Machine
 from dict_machine.replies import Caller
-from dict_machine.server import Handlers, Settings
+from dict_machine.serving import commits
+from dict_machine.serving.commits import SharedLedger
+from dict_machine.serving.describe import Agent
+from dict_machine.serving.server import Handlers, Settings
 from ledger import Ledger
 
 

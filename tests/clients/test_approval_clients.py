@@ -7,10 +7,10 @@ import sys
 from contextlib import closing
 
 import pytest
-from clients import CLIENTS
-from clients.drivers import merge_into
 from support import ROOT, bodies, verified
 
+from clients import CLIENTS
+from clients.drivers import merge_into
 from ledger import os_user
 
 pytestmark = pytest.mark.clients

@@ -1,6 +1,6 @@
 """What release 1b6d4eb wrote, and what was written against it, still works.
 
-In released/workflows, that release wrote the two stores, and said.json is what it said of them.
+In 1b6d4eb/, that release wrote the two stores, and said.json is what it said of them.
 """
 
 import json
@@ -12,7 +12,7 @@ from support import COFFEE, KEY, ROOT, TICKET, TRIAGE, bodies, command, serve, s
 import coffee_agent
 import triage_agent
 
-RELEASED = ROOT / "tests/released/workflows"
+RELEASED = ROOT / "tests/stored_data/1b6d4eb"
 SAID = json.loads((RELEASED / "said.json").read_text())
 LIBRARY_AGENT = RELEASED / "library_agent.py"
 

@@ -12,23 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dict_machine.describe import (
-    GATE_TOOLS,
-    VERSION,
-    Agent,
-    Step,
-    graph_dot,
-    graph_mermaid,
-    graph_text,
+from dict_machine.commands.decide import (
+    approvals_command,
+    approve_command,
+    reject_command,
+    settle_command,
 )
-from dict_machine.doctor import doctor_command
-from dict_machine.errors import MachineError
-from dict_machine.machine import Reply, Workflow
-from dict_machine.people import approvals_command, approve_command, reject_command, settle_command
-from dict_machine.practice import DEMO_EXAMPLE, demo_command, need_sdk, play_command
-from dict_machine.server import Settings, build_server
-from dict_machine.transports import Workers, serve_http, serve_stdio
-from dict_machine.viewer import (
+from dict_machine.commands.doctor import doctor_command
+from dict_machine.commands.practice import DEMO_EXAMPLE, demo_command, need_sdk, play_command
+from dict_machine.commands.viewer import (
     export_command,
     head_command,
     logs_command,
@@ -39,6 +31,19 @@ from dict_machine.viewer import (
     status_command,
     watch_command,
 )
+from dict_machine.errors import MachineError
+from dict_machine.machine import Reply, Workflow
+from dict_machine.serving.describe import (
+    GATE_TOOLS,
+    VERSION,
+    Agent,
+    Step,
+    graph_dot,
+    graph_mermaid,
+    graph_text,
+)
+from dict_machine.serving.server import Settings, build_server
+from dict_machine.serving.transports import Workers, serve_http, serve_stdio
 from ledger import (
     CommandError,
     Commands,
@@ -184,8 +189,8 @@ def config_command(agent: Agent, ledger: Ledger, options: Options) -> None:
 def vendor_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Write this agent and the library as one self-contained file."""
     data, sources = agent.file.read_bytes(), [agent.file]
-    if __package__ == "dict_machine":  # A vendored file has no bundler, and needs none.
-        from dict_machine.vendor import vendored
+    if __package__ == "dict_machine.commands":  # A vendored file has no bundler, and needs none.
+        from dict_machine.commands.vendor import vendored
 
         data, sources = vendored(agent.machine.name, agent.file)
     if options.output is None:

@@ -26,7 +26,7 @@ from support import (
 )
 
 from dict_machine import START, Machine
-from dict_machine.people import meaning_of_answer, question_for
+from dict_machine.serving.dialogs import meaning_of_answer, question_for
 from ledger import Ledger, chain_hash, os_user, verify_file
 
 AGENT = """

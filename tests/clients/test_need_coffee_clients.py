@@ -6,8 +6,9 @@ import time
 from contextlib import closing
 
 import pytest
-from clients import CLIENTS, DONE
 from need_coffee_support import SCRIPT
+
+from clients import CLIENTS, DONE
 
 pytestmark = pytest.mark.clients
 

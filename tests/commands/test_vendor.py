@@ -13,10 +13,10 @@ from collections import Counter
 import pytest
 from support import COFFEE, ROOT, TRIAGE, call, command
 
-from dict_machine.vendor import global_names
+from dict_machine.commands.vendor import global_names
 
 GATE = (ROOT / "tests/deploy_gate.py").read_text()
-PACKAGE = sorted(ROOT.glob("dict_machine/*.py"))
+PACKAGE = sorted(ROOT.glob("dict_machine/**/*.py"))
 
 
 def vendor(tmp_path, source, code=0):
@@ -69,8 +69,10 @@ def test_it_opens_with_its_contents_and_holds_only_what_it_uses():
     assert contents[0][1] == "the agent: coffee-agent"
     for number, title in contents:
         assert lines[int(number) - 1].strip("#= ") == title
-    left_out = {f"dict_machine/{file.name}" for file in PACKAGE} - {title for _, title in contents}
-    assert left_out == {f"dict_machine/{name}.py" for name in ("__init__", "tables", "vendor")}
+    left_out = {file.relative_to(ROOT).as_posix() for file in PACKAGE if file.stem != "__init__"}
+    left_out -= {title for _, title in contents}
+    assert "dict_machine/commands/vendor.py" in left_out
+    assert all(re.search("tables|vendor", name) for name in left_out)
     assert not [
         line for line in lines if re.match(r"\s*from (dict_machine|ledger)\b.* import", line)
     ]
@@ -87,7 +89,9 @@ def imports_of(file):
 
 def test_imports_point_down_and_need_nothing_but_the_sdk():
     files = {file.stem: file for file in ROOT.glob("*.py")}
-    files |= {f"dict_machine.{file.stem}".removesuffix(".__init__"): file for file in PACKAGE}
+    for file in PACKAGE:
+        module = ".".join(file.relative_to(ROOT).with_suffix("").parts)
+        files[module.removesuffix(".__init__")] = file
     needs = {name: set() for name in files}
     for name, file in files.items():
         for module, _, lazy in imports_of(file):

@@ -8,7 +8,7 @@ import time
 import pytest
 from support import ROOT, bodies, command, verified, walk, wire
 
-from dict_machine.people import question_for
+from dict_machine.serving.dialogs import question_for
 from examples import refund_agent, release_gate
 
 REFUNDS, RELEASES = ROOT / "examples/refund_agent.py", ROOT / "examples/release_gate.py"

@@ -16,8 +16,8 @@ from pathlib import Path
 from symtable import symtable
 from typing import NamedTuple
 
-from dict_machine.describe import VERSION
-from dict_machine.practice import SDK_REQUIREMENT
+from dict_machine.commands.practice import SDK_REQUIREMENT
+from dict_machine.serving.describe import VERSION
 from ledger import CommandError, warn
 
 OURS = {"ledger", "dict_machine", "machine_commands"}

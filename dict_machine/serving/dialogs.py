@@ -1,0 +1,63 @@
+"""Asking a person for an approval in the client that the model is using."""
+
+import unicodedata
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from dict_machine.machine import State
+from dict_machine.text import exact_pairs, question_lines
+from ledger import Entry
+
+
+class Dialog(NamedTuple):
+    """How a client puts a question to its user."""
+
+    lines: int | None = None  # How many it shows in a small window, if it cuts off the rest.
+    answers_alone: bool = False  # Whether it may answer, with no form filled in, for nobody.
+
+
+DIALOGS = {"claude-code": Dialog(lines=4), "codex-mcp-client": Dialog(13, answers_alone=True)}
+DIALOG_COLUMNS = 74
+# Codex can accept a form with no field by itself, and with no default takes a stray Enter for yes.
+APPROVAL_FORM = {
+    "type": "object",
+    "properties": {
+        "approve": {
+            "type": "boolean",
+            "title": "Approve",
+            "description": "Set this to approve. Left as it is, it rejects.",
+            "default": False,
+        }
+    },
+    "required": ["approve"],
+}
+
+
+def folded(line: str) -> list[str]:
+    """The line in pieces that fit a dialog. Each later piece is marked, and so can pose as none."""
+    pieces, width = [""], 0
+    for char in line:
+        columns = 2 if unicodedata.east_asian_width(char) in "WF" else 1
+        if width + columns > DIALOG_COLUMNS:
+            pieces, width = [*pieces, "| "], 2
+        pieces[-1], width = pieces[-1] + char, width + columns
+    return pieces
+
+
+def question_for(client: str, request: Entry, state: State) -> str | None:
+    """What to ask in this client; or None if it could not show all of it, and so must not ask."""
+    if (room := DIALOGS.get(client, Dialog()).lines) is None:
+        return "\n".join([f"Approve request {request['seq']}?", *question_lines(request, state)])
+    call = f"Approve {request['action']}({', '.join(exact_pairs(request['inputs']))})?"
+    lines = [call, f"State: {', '.join(exact_pairs(state))}"]
+    pieces = [piece for line in lines for piece in folded(line[: (room + 1) * DIALOG_COLUMNS])]
+    return "\n".join(pieces) if len(pieces) <= room else None
+
+
+def meaning_of_answer(client: str, action: str, form: Mapping[str, Any] | None) -> bool | None:
+    """True for a person's yes, False for their no, and None if nobody is known to have answered."""
+    is_a_persons = not DIALOGS.get(client, Dialog()).answers_alone
+    if action == "accept":
+        approves = (form or {}).get("approve", is_a_persons or None)
+        return approves if isinstance(approves, bool) else None
+    return False if action == "decline" and is_a_persons else None
