@@ -20,7 +20,7 @@ from dict_machine.commands.practice import SDK_REQUIREMENT
 from dict_machine.serving.describe import VERSION
 from ledger import CommandError, warn
 
-OURS = {"ledger", "dict_machine", "machine_commands"}
+OURS = {"ledger", "dict_machine"}
 SCRIPT_BLOCK = re.compile(r"(?m)^# /// script\n((?:#(?: .*)?\n)+?)# ///\n")
 HEADER = """\
 # {name} in one file: an MCP server that enforces a workflow. It needs only the mcp package.

@@ -153,7 +153,7 @@ def test_an_agent_may_be_written_in_many_styles(tmp_path):
             "\nGRAPH:", "\nimport datetime\nfrom os import *\nfor START in [START]: ...\nGRAPH:"
         )
         .replace(", run\n", "\n")
-        .replace("    run(MACHINE)", "    from machine_commands import run as go; go(MACHINE)  # é")
+        .replace("    run(MACHINE)", "    from dict_machine import run as go; go(MACHINE)  # é")
     )
     header = '# /// script\n# dependencies = ["mcp", "tomli-w"]\n# ///\n'
     vendor(tmp_path, (header + source).replace("\n", "\r\n").encode("utf-8-sig"))

@@ -2,9 +2,8 @@
 
 from typing import Annotated, Literal
 
-from dict_machine import START, Gate, Graph, Input, Machine, Refusal, Reply, State
+from dict_machine import START, Gate, Graph, Input, Machine, Refusal, Reply, State, run
 from ledger import CommandError, Ledger, add_command
-from machine_commands import run
 
 
 def is_back(loan: State) -> bool:
