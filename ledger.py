@@ -51,8 +51,7 @@ __all__ = [
 Entry = dict[str, Any]  # An entry's body, plus its "hash" and, if it fails a check, its "fault".
 Row = tuple[int, str | None, str, str]  # seq, session, body, hash
 
-# A store begins as format 1, and is raised to 2 by the first entry that older code would misread.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # Any write stamps the store with it, so no older program misreads an entry.
 LOCK_WAIT_SECONDS = 10
 MAX_ENTRY_BYTES = 64_000_000
 
@@ -1084,7 +1083,7 @@ class Ledger:
         connection = self._connect()
         if not self._formatted():
             connection.execute(ENTRIES_TABLE)
-            self.require_format(1)
+            connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         # Either end will do: damage to one entry should not stop every other session.
         ends = self.newest()
         if ends and "fault" in ends[0]:
@@ -1110,11 +1109,6 @@ class Ledger:
             execute("REPLACE INTO unfinished VALUES (?, ?, ?)", seq, session, entry.get("topic"))
         else:
             execute("UPDATE OR REPLACE unfinished SET seq = ? WHERE session = ?", seq, session)
-
-    def require_format(self, version: int) -> None:
-        """Close the store to code that is too old to understand what is about to be written."""
-        if self._execute("PRAGMA user_version")[0][0] < version:
-            self._execute(f"PRAGMA user_version = {version:d}")
 
     def _signed(self, action: str, details: Entry) -> Entry:
         if self.signature is None:
@@ -1163,6 +1157,8 @@ class Ledger:
             raise LedgerError(f"An entry may take at most {MAX_ENTRY_BYTES:,} bytes.")
         entry: Entry = fields | {"hash": chain_hash(prev, body, self.key)}
         row = entry["seq"], session, body, entry["hash"]
+        if self._execute("PRAGMA user_version") != [(FORMAT_VERSION,)]:
+            self._execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         self._execute("INSERT INTO entries VALUES (?, ?, ?, ?)", *row)
         self._track(entry)
         self._tip = (entry["seq"], entry["hash"])
@@ -1189,7 +1185,6 @@ class Ledger:
                 erases[str(seq)] = blank_digest(blank, entry["hash"])
         if not erases:
             return None
-        self.require_format(2)
         details.setdefault("by", self.signature.by if self.signature else os_user())
         return self.append(None, action, inputs, erases=erases, **details)
 

@@ -195,7 +195,6 @@ def next_ticket(
     elif named and named.status != "waiting":
         raise Refusal(f"Ticket {named.id} does not wait: it is {named.status}. Tell the user.")
     elif ticket := named or first_waiting(ledger):
-        ledger.require_format(2 if named else 1)  # Format 1 knows only imports, claimed in order.
         inputs = {"id": ticket.id, "turn": count_left(ledger) + 1}
         reply = gate.begin(PULL if named else CLAIM, inputs, ticket.id, {"ticket_id": ticket.id})
     else:
@@ -358,7 +357,6 @@ def add_tickets(
                 fate = "changed"
                 news[NEWS[ticket.status]].append(id)
             fates[fate or ("unchanged" if ticket else "new")] += 1
-        ledger.require_format(2 if news else 1)
     return fates, news
 
 
@@ -435,7 +433,6 @@ def reopen_command(ledger: Ledger, options: Namespace) -> None:
         ticket = known(ledger, id)
         if ticket.status not in ("resolved", "escalated", "closed"):
             raise CommandError(f"Ticket {id} cannot be reopened: it is {ticket.status}.")
-        ledger.require_format(2)
         inputs = {"id": id, "reason": reason}
         ledger.append(None, REOPEN, inputs, topic=id, number=count_joined(ledger) + 1)
     session = ticket.latest["session"]
@@ -532,7 +529,7 @@ MACHINE = Machine(
     "triage-agent",
     GRAPH,
     [classify, gather_context, resolve, escalate],
-    irreversible={"resolve", "escalate"},
+    final={"resolve", "escalate"},
     description="Triage a support ticket: classify it, gather context, then resolve or escalate."
     " To work the imported queue, begin each ticket with next_ticket.",
     on_topic=ticket_for_model,

@@ -16,19 +16,38 @@ from dict_machine.errors import MachineError, Refusal
 from dict_machine.gate import Gate, Machine
 from dict_machine.inputs import Input
 from dict_machine.machine import Graph, Reply, State
-from ledger import START, Entry, damaged, say, summarize, trusted, utc_now, with_progress
+from ledger import (
+    START,
+    CommandError,
+    Entry,
+    Ledger,
+    LedgerError,
+    Options,
+    add_command,
+    damaged,
+    say,
+    summarize,
+    trusted,
+    utc_now,
+    with_progress,
+)
 
 __all__ = [
     "START",
+    "CommandError",
     "Entry",
     "Gate",
     "Graph",
     "Input",
+    "Ledger",
+    "LedgerError",
     "Machine",
     "MachineError",
+    "Options",
     "Refusal",
     "Reply",
     "State",
+    "add_command",
     "damaged",
     "run",
     "say",

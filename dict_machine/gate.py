@@ -173,7 +173,6 @@ class Gate:
         """Append an effect's intent, and show that it is running for as long as `held` is open."""
         if earlier_try := call.session.intent:
             remove_lock(self.ledger, earlier_try)
-        self.ledger.require_format(2)  # Older code would overlook an intent, and act again.
         intent = self._append(call, phase="intent", effect_key=call.effect_key, **call.marks)
         held.enter_context(running(self.ledger, intent))
         return call._replace(intent=intent["seq"])

@@ -42,6 +42,7 @@ class Workflow:
         graph: Graph,
         actions: Iterable[Action],
         *,
+        final: Iterable[str] = (),
         irreversible: Iterable[str] = (),
         effects: Iterable[str] = (),
         once: Mapping[str, str] | None = None,
@@ -58,7 +59,7 @@ class Workflow:
         self.name, self.description, self.on_topic = name, description, on_topic
         self.edges = edges_of(graph)
         self.actions = {action.__name__: action for action in actions}
-        self.irreversible = names_in("irreversible", irreversible)
+        self.irreversible = names_in("irreversible", irreversible) | names_in("final", final)
         self.effects = names_in("effects", effects)
         self.effects |= {action.__name__ for action in actions if is_async(action)}
         self.once = rules_in("once", once, '{"refund": "order_id"}')

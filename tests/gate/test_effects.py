@@ -84,10 +84,9 @@ def test_an_effect_is_announced_and_runs_with_no_lock_held(home):
     shop.bank = meanwhile
     with shop.machine.open(home) as gate:
         session = case(gate)
-        assert sql(home, "PRAGMA user_version") == [(1,)]
         assert gate.step(*FIVE)["state"]["stage"] == "refunded"
         assert shop.calls[0] not in json.dumps([gate.get_session(), shop.machine.schemas])
-    assert sql(home, "PRAGMA user_version") == [(2,)] and verified(home)["ok"]
+    assert sql(home, "PRAGMA user_version") == [(3,)] and verified(home)["ok"]
     assert not list(home.glob("*running*"))
 
 

@@ -66,7 +66,7 @@ def test_the_bytes_are_as_specified(home, key):
         prev = prefix + (hmac.new(key, data, "sha256") if key else hashlib.sha256(data)).hexdigest()
         assert stored == prev
     assert number == SIZE
-    assert sql(home, "PRAGMA user_version") == [(1,)]
+    assert sql(home, "PRAGMA user_version") == [(3,)]
     assert sql(home, "PRAGMA journal_mode") == [("delete",)]
 
 
@@ -98,7 +98,7 @@ def test_what_is_kept_outlives_every_block_that_fails(home):
 
 def test_a_newer_store_is_not_even_converted(home, lines):
     sql(home, "PRAGMA journal_mode = WAL")
-    sql(home, "PRAGMA user_version = 3")
+    sql(home, "PRAGMA user_version = 4")
     before = store(home).read_bytes()
     with pytest.raises(LedgerError, match="newer version"):
         fill(home)
@@ -291,7 +291,6 @@ def test_an_erased_entry_keeps_its_place_and_its_receipt(home, check, key):
         assert not any("fault" in entry for entry in ledger.history("s0"))
         assert list(ledger.unfinished()) == []
     assert erase(home, *PLACES, SIZE + 1, key=key) == (None, lines)
-    assert sql(home, "PRAGMA user_version") == [(2,)]
     if key:
         assert found(check(lines, key=b"other")) == [("wrong_key", None)]
 

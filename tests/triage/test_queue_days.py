@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 from queue_support import lead_fixture, minutes_later, queue_fixture, ticket  # noqa: F401
-from support import ROOT, TICKET, TRIAGE, bodies, command, sql, verified, walk
+from support import ROOT, TICKET, TRIAGE, bodies, command, verified, walk
 
 from triage_agent import add_tickets, next_ticket
 
@@ -158,24 +158,6 @@ def test_only_a_ticket_that_is_over_can_be_reopened(queue, lead):
 @pytest.mark.parametrize("words", [("reopen", "1", "--reason", "r"), ("forget", "1", "--yes")])
 def test_a_wrong_folder_gets_no_store(lead, home, words):
     assert "no ticket" in lead(*words, code=1) and not os.path.exists(home)
-
-
-LATER_WRITES = {
-    "update": lambda gate, lead: lead.imports([ticket(2, body="new")]),
-    "close": lambda gate, lead: lead.imports([ticket(2, status="closed")]),
-    "pull": lambda gate, lead: gate.use(next_ticket, id="03"),
-    "reopen": lambda gate, lead: lead("reopen", "01", "--reason", "Wrong."),
-    "forget": lambda gate, lead: lead("forget", "02", "--yes"),
-}
-
-
-@pytest.mark.parametrize("write", LATER_WRITES)
-def test_the_first_version_is_shut_out_only_by_what_it_would_misread(queue, lead, home, write):
-    decide_next(queue)
-    lead.imports([ticket(1), ticket(4)])
-    assert sql(home, "PRAGMA user_version") == [(1,)]
-    LATER_WRITES[write](queue, lead)
-    assert sql(home, "PRAGMA user_version") == [(2,)]
 
 
 @pytest.mark.parametrize("seed", range(3))
