@@ -15,7 +15,10 @@ from support import ROOT, Caller, Wire, connect, process
 import need_coffee
 
 SCRIPT = ROOT / "need_coffee.py"
-RELEASED = ROOT / "tests" / "stored_data" / "recovery_1b6d4eb"
+RELEASES = {
+    "0.1.0": ROOT / "tests" / "stored_data" / "recovery_1b6d4eb",
+    "0.2.0": ROOT / "tests" / "stored_data" / "recovery_aa8cf74",
+}
 # Imported and without site packages, as the installed hook is, so that it starts quickly.
 LAUNCH = "import sys; sys.path.append(sys.argv.pop(1)); from need_coffee import main; main()"
 COMMAND = [sys.executable, "-IS", "-c", LAUNCH, str(ROOT)]

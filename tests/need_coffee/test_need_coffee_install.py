@@ -10,7 +10,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from need_coffee_support import RELEASED, ROOT, SCRIPT, cli, keep_real_clients_out, report, sql
+from need_coffee_support import RELEASES, ROOT, SCRIPT, cli, keep_real_clients_out, report, sql
 
 import need_coffee
 
@@ -118,8 +118,9 @@ def test_what_changed_since_the_install_survives_the_uninstall():
     assert "# theirs" in (Path.home() / server).read_text()
 
 
-def test_a_pasted_set_up_is_replaced_where_it_stands():
-    printed = (RELEASED / "config.txt").read_text()
+@pytest.mark.parametrize("version", RELEASES)
+def test_a_pasted_set_up_is_replaced_where_it_stands(version):
+    printed = (RELEASES[version] / "config.txt").read_text()
     settings, servers = map(json.loads, re.split("# Merge into .*", printed)[1:])
     by_hand = {"hooks": [{"type": "command", "command": "need-coffee hook --client=claude-code"}]}
     settings["hooks"]["PostToolUse"] += [{"hooks": [LINT]}, by_hand]
