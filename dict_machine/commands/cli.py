@@ -20,6 +20,7 @@ from dict_machine.commands.decide import (
 )
 from dict_machine.commands.doctor import doctor_command
 from dict_machine.commands.practice import DEMO_EXAMPLE, demo_command, need_sdk, play_command
+from dict_machine.commands.vendor import add_vendor_options, vendor_command
 from dict_machine.commands.viewer import (
     export_command,
     head_command,
@@ -101,7 +102,7 @@ def run(
     sys.exit(run_command_line(parser, machine.default_home(), on_open))
 
 
-# ---- serve, render, config, vendor ---------------------------------------------------------------
+# ---- serve, render, config -----------------------------------------------------------------------
 
 
 def is_loopback(host: str) -> bool:
@@ -186,21 +187,6 @@ def config_command(agent: Agent, ledger: Ledger, options: Options) -> None:
         warn("Your LEDGER_KEY is not shown. Add it to the entry's env.")
 
 
-def vendor_command(agent: Agent, ledger: Ledger, options: Options) -> None:
-    """Write this agent and the library as one self-contained file."""
-    data, sources = agent.file.read_bytes(), [agent.file]
-    if __package__ == "dict_machine.commands":  # A vendored file has no bundler, and needs none.
-        from dict_machine.commands.vendor import vendored
-
-        data, sources = vendored(agent.machine.name, agent.file)
-    if options.output is None:
-        sys.stdout.buffer.write(data)
-    elif options.output.resolve() in map(Path.resolve, sources):
-        raise CommandError(f"{options.output} is one of the sources. Name another file.")
-    else:
-        options.output.write_bytes(data)
-
-
 # ---- Each command's options ----------------------------------------------------------------------
 
 Add = Callable[..., argparse.ArgumentParser]
@@ -262,8 +248,7 @@ def add_agent_commands(add: Add, agent: Agent) -> None:
     add("config", partial(config_command, agent)).add_argument(
         "client", nargs="?", type=client_option, choices=CLIENTS, default="claude-code"
     )
-    vendor = add("vendor", partial(vendor_command, agent))
-    vendor.add_argument("-o", "--output", type=Path, metavar="FILE", help="instead of stdout")
+    add_vendor_options(add("vendor", partial(vendor_command, agent)))
 
 
 def add_deciding_commands(add: Add, machine: Workflow) -> None:

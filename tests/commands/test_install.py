@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from support import COFFEE, ROOT, call, command
+from support import COFFEE, ROOT, TRIAGE, call, command
 
 pytestmark = pytest.mark.install
 
@@ -44,10 +44,15 @@ def test_all_three_demos_run(tmp_path, repository, source):
     programs = install(tmp_path, requirement)
     for name in "coffee-agent", "triage-agent":
         assert "verify: intact" in call(programs / name, "demo", cwd=tmp_path)
+    assert list(programs.parent.rglob("dict_machine/py.typed"))
     assert "create_checkpoint" in call(programs / "need-coffee", "demo", cwd=tmp_path)
     assert (
         call(programs / "coffee-agent", "vendor", cwd=tmp_path) == command(COFFEE, "vendor").stdout
     )
+    for _ in "write", "update":  # The copy in the working folder must not hide the installed one.
+        call(
+            programs / "coffee-agent", "vendor", "--library", "-o", "dict_machine.py", cwd=tmp_path
+        )
 
 
 def test_a_vendored_file_runs_with_only_the_sdk_and_by_uv(tmp_path):
@@ -58,3 +63,10 @@ def test_a_vendored_file_runs_with_only_the_sdk_and_by_uv(tmp_path):
         assert sign in call(programs / "python", name, "demo", cwd=tmp_path)
         by_uv = programs / "uv", "run", "--python", sys.executable, name, "demo"
         assert sign in call(*by_uv, cwd=tmp_path, env=INSTALLER_ENVIRONMENT)
+
+    command(COFFEE, "vendor", "--library", "-o", tmp_path / "dict_machine.py")
+    for agent in COFFEE, TRIAGE, ROOT / "examples/refund_agent.py":
+        shutil.copy(agent, tmp_path)
+        call(programs / "python", agent.name, "demo", "--home", agent.stem, cwd=tmp_path)
+        verify = programs / "python", agent.name, "verify", "--home", agent.stem
+        assert "intact" in call(*verify, cwd=tmp_path)
