@@ -9,6 +9,7 @@ import hashlib
 import json
 import secrets
 import sqlite3
+import sys
 from contextlib import closing
 from typing import Any
 
@@ -40,14 +41,14 @@ def act(order: Json, action: str, inputs: Json) -> Json:
     if action == "take_order":
         if not isinstance(inputs["item"], str) or not inputs["item"].strip():
             raise Refusal("The item must be the name of a drink, such as latte.")
-        return {"item": inputs["item"], "modifiers": [], "total": 5}
+        return {"item": inputs["item"], "total": order["total"] + 5}
     if action == "add_modifier":
         if inputs["modifier"] not in ["extra_shot", "oat_milk", "syrup"]:
             raise Refusal("The modifier must be extra_shot, oat_milk or syrup.")
         return {"modifiers": [*order["modifiers"], inputs["modifier"]], "total": order["total"] + 1}
     if action == "pay":
         amount = inputs["amount"]
-        if not isinstance(amount, int | float) or not order["total"] <= amount <= 1000:
+        if type(amount) not in [int, float] or not order["total"] <= amount <= 1000:
             raise Refusal(f"The amount must be a number from {order['total']} to 1000.")
         return {"paid_amount": amount, "change": round(amount - order["total"], 2)}
     return {}  # Any other action only moves the order along the graph.
@@ -73,7 +74,8 @@ def append(db: sqlite3.Connection, entry: Json) -> None:
 
 def replay(db: sqlite3.Connection, session: str) -> tuple[str, Json]:
     """A session is one order. Its entries add up to its last action and its state."""
-    position, order = "[start]", {}
+    position = "[start]"
+    order = {"modifiers": [], "total": 0}
     for (body,) in db.execute("SELECT body FROM entries WHERE session = ? ORDER BY seq", [session]):
         entry = json.loads(body)
         if not entry["refused"]:
@@ -82,7 +84,7 @@ def replay(db: sqlite3.Connection, session: str) -> tuple[str, Json]:
     return position, order
 
 
-# 4. The gate. It checks a step against the graph, and records it, whether taken or refused.
+# 4. The gate. A step is one try at an action. It is checked, and then recorded even if refused.
 def step(db: sqlite3.Connection, action: str, inputs: Json, session: str) -> Json:
     if session and not db.execute("SELECT 1 FROM entries WHERE session = ?", [session]).fetchone():
         error = "There is no such session. Leave it out to start a new order."
@@ -114,7 +116,8 @@ async def list_tools(context: Any, request: Any) -> types.ListToolsResult:
     }
     schema = {"type": "object", "properties": arguments, "required": ["action"]}
     about = "Take one step of a coffee order. Every reply lists the actions that may come next."
-    tool = types.Tool(name="step", description=about, input_schema=schema)
+    hints = types.ToolAnnotations(destructive_hint=False, open_world_hint=False)  # It is harmless.
+    tool = types.Tool(name="step", description=about, input_schema=schema, annotations=hints)
     return types.ListToolsResult(tools=[tool])
 
 
@@ -136,6 +139,8 @@ async def call_tool(context: Any, request: types.CallToolRequestParams) -> types
 
 
 async def main() -> None:
+    if sys.stdin.isatty():
+        print("Waiting for JSON from an MCP client. Ctrl-D ends the input.", file=sys.stderr)
     server = Server("tiny-agent", on_list_tools=list_tools, on_call_tool=call_tool)
     async with stdio_server() as (reader, writer):
         await server.run(reader, writer, server.create_initialization_options())

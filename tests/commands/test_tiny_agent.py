@@ -131,11 +131,13 @@ def test_two_processes_share_one_chain_and_an_order_is_paid_once(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_new_line_in_the_graph_is_a_new_action(tmp_path):
+def test_the_graph_alone_decides_what_may_happen(tmp_path):
     mine = edited_copy(tmp_path, '"fulfill": [],', '"fulfill": ["refund"], "refund": [],')
+    mine.write_text(mine.read_text().replace('["take_order"],', '["take_order", "pay"],'))
     with tiny(tmp_path, file=mine) as client:
         assert "refund" in json.dumps(client.ask("list_tools"))
         assert walk(client, [*ORDER, ("refund", {})])["valid_next_actions"] == []
+        assert walk(client, ORDER[2:])["state"]["change"] == 10
 
 
 @pytest.mark.slow
