@@ -44,13 +44,14 @@ def command(home, *words):
     return took, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 977)
 
 
-def write_export(path, count, body=BODY, status="open"):
+def write_export(path, count, body=BODY, status="open", day=1):
     """CSV, or one page of JSON. Written a ticket at a time, since a child inherits our peak."""
     tickets = ({"id": n, "subject": f"Subject {n}", "body": body} for n in range(count))
     with path.open("w", newline="", encoding="utf-8") as file:
         if path.suffix == ".csv":
-            csv.writer(file).writerow(["id", "subject", "body", "status"])
-            csv.writer(file).writerows([*ticket.values(), status] for ticket in tickets)
+            csv.writer(file).writerow(["id", "subject", "body", "status", "updated"])
+            desk = status, f"2026-01-0{day}"
+            csv.writer(file).writerows([*ticket.values(), *desk] for ticket in tickets)
         else:
             file.write('{"tickets": [')
             for ticket in tickets:
@@ -76,21 +77,22 @@ def speed(folder):
     export = write_export(folder / "tickets.csv", count)
     show(f"import {count:,} tickets", folder / "changing", "import", export)
     show("again, unchanged", folder / "changing", "import", export)
-    changed = write_export(folder / "changed.csv", count, body=f"{BODY} Please cancel.")
+    changed = write_export(folder / "changed.csv", count, body=f"{BODY} Please cancel.", day=2)
     show("again, all changed", folder / "changing", "import", changed)
-    closed = write_export(folder / "closed.csv", count, status="closed")
+    closed = write_export(folder / "closed.csv", count, status="closed", day=3)
     show("again, all closed", folder / "changing", "import", closed)
     with ExitStack() as stack:
         gates = {}
         for done in 50, 50_000:
             home = folder / str(done)
-            command(home, "import", write_export(export, done + CLAIMS))
+            command(home, "import", write_export(export, done + CLAIMS), "--first", "id=20")
             gates[done] = stack.enter_context(MACHINE.open(home))
             decide(gates[done], done)
         turns = [[seconds(gate.use, next_ticket) for gate in gates.values()] for _ in range(CLAIMS)]
         for done, times in zip(gates, zip(*turns, strict=True), strict=True):
             print(f"next_ticket with {done:,} done: {median(times) * 1000:.2f} ms")
     show("import again, with 50,000 done", home, "import", export)
+    show("verify", home, "verify")
     show("tickets --summary", home, "tickets", "--summary")
     show("forget", home, "forget", "7", "--yes")
 

@@ -25,7 +25,8 @@ def note(text):
 def test_no_file_keeps_a_word_of_a_ticket_with_a_long_life(triage, lead, home, monkeypatch):
     secret = ticket(1, subject="SECRET subject", body="SECRET body " * 5000)
     lead.imports([secret, ticket(2), ticket(3)])
-    lead.imports([secret | {"body": "SECRET update"}])
+    lead.imports([secret | {"body": "SECRET update", "plan": "SECRET plan"}], "--keep", "plan")
+    lead.imports([secret | {"body": "", "updated": "SECRET time"}], "--first", "id=01")
     claim = triage.use(next_ticket)
     walk(triage, [TICKET[0], note("SECRET before a fork")])
     assert "error" in triage.step("SECRET as an action", {"SECRET as a name": "SECRET"})

@@ -57,7 +57,9 @@ def test_a_claim_reads_as_much_however_many_are_done(triage):
         return len(seen)
 
     add_tickets(triage.ledger, map(ticket, range(300)))
+    add_tickets(triage.ledger, [ticket(299, first=True)])
     few = statements_for_a_claim()
+    add_tickets(triage.ledger, [ticket(number, first=True) for number in range(200)])
     add_tickets(triage.ledger, [ticket(number, skip="closed") for number in range(290)])
     assert 0 < statements_for_a_claim() <= few
 
@@ -83,6 +85,43 @@ def test_tickets_can_be_filtered_and_summed_up(queue, lead):
     markdown = lead("tickets", "--summary", "--markdown").splitlines()
     assert markdown[:2] == ["| by | value | tickets | percent | bar |", "| --- " * 5 + "|"]
     assert {line.count("|") for line in markdown} == {6} and "<i>" not in markdown[-1]
+
+
+def test_a_lead_can_list_only_the_later_decisions(queue, lead, monkeypatch):
+    def ids(*flags):
+        return [row["id"] for row in lead.listed(*flags)]
+
+    for team in "Billing", "billing ":
+        minutes_later(monkeypatch, 48 * 60)
+        queue.use(next_ticket)
+        last = walk(queue, [*TICKET[:2], ("escalate", {"team": team, "reason": "Money."})])
+    first, second, waiting = lead.listed()
+    assert second["decided_seq"] == last["seq"] and waiting["decided_at"] is None
+    for since in first["decided_seq"], first["decided_at"], second["decided_at"][:10]:
+        assert ids("--since", since) == ["02"]
+    assert ids("--since", "0") == ["01", "02"] and ids("--since", last["seq"]) == []
+    assert "2026-03-02" in lead("tickets", "--since", "01/02/2026", code=2)
+    assert ids("--status", "escalated", "--status", "waiting") == ["01", "02", "03"]
+    assert tuple(lead.listed("--summary")[-1].values()) == ("escalated_to", "Billing", 2, 67)
+
+
+def test_the_model_gets_the_words_of_an_html_body(triage):
+    body = f'<div><img src="data:image/png;base64,{"A" * 9000}"></div><div>Charged twice.</div>'
+    add_tickets(triage.ledger, [ticket(1, body=body)])
+    assert triage.use(next_ticket)["ticket"]["body"] == "[image]\nCharged twice."
+
+
+def test_a_claim_from_a_clock_that_was_ahead_holds_up_no_other(queue, monkeypatch):
+    year = 365 * 24 * 60
+    queue.use(next_ticket)
+    minutes_later(monkeypatch, year)
+    queue.use(next_ticket)
+    minutes_later(monkeypatch, -year)
+    claimed = [queue.use(next_ticket)["ticket"]["id"] for _ in range(3)]
+    minutes_later(monkeypatch, 31)
+    assert (
+        [queue.use(next_ticket)["ticket"]["id"] for _ in range(3)] == claimed == ["01", "02", "03"]
+    )
 
 
 def test_a_refused_step_cannot_pose_as_an_import_or_a_claim(queue, lead):
@@ -162,7 +201,8 @@ def test_a_ticket_follows_its_fork(queue, lead):
     assert queue.get_session()["ticket"]["id"] == "01"
     assert lead.listed()[0]["category"] is None
     escalate = ("escalate", {"team": "identity", "reason": "Locked out."})
-    walk(queue, [("classify", {"category": "account", "priority": "low"}), TICKET[1], escalate])
+    steps = [("classify", {"category": "account", "priority": "low"}), TICKET[1], escalate]
+    decision = queue.ledger.entry(walk(queue, steps)["seq"])
     assert queue.fork_at(claim["seq"])["error"] == "cannot_fork"
     queue.use(next_ticket)
     assert lead.listed("--status", "escalated") == [
@@ -177,6 +217,8 @@ def test_a_ticket_follows_its_fork(queue, lead):
             "escalated_to": "identity",
             "reason": "Locked out.",
             "session": fork["session"],
+            "decided_at": decision["ts"],
+            "decided_seq": decision["seq"],
         }
     ]
     assert [row["status"] for row in lead.listed()] == ["escalated", "in_progress", "waiting"]
@@ -205,9 +247,9 @@ def test_import_skips_what_it_has_and_stores_three_fields(lead, home):
 
 
 def test_a_bad_file_imports_nothing(home, tmp_path):
-    (tmp_path / "t.csv").write_text("id,subject,body\n1,a,b\n2,c,d\n1,e,f\n")
+    (tmp_path / "t.csv").write_text("id,subject,body\n1,a,b\n2,c,d\n,e,f\n")
     done = command(TRIAGE, "import", tmp_path / "t.csv", "--home", home, code=1)
-    assert "row 4 repeats the id '1' of row 2" in done.stderr and not home.exists()
+    assert "row 4 has no id" in done.stderr and not home.exists()
 
 
 def test_columns_and_encoding_can_be_named(lead, tmp_path):

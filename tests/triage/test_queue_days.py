@@ -1,5 +1,6 @@
 """The queue from one day to the next: a later export, another source, reopening, and the story."""
 
+import json
 import os
 import random
 import re
@@ -8,7 +9,7 @@ import shutil
 
 import pytest
 from queue_support import lead_fixture, minutes_later, queue_fixture, ticket  # noqa: F401
-from support import ROOT, TICKET, TRIAGE, bodies, command, verified, walk
+from support import ROOT, TICKET, TRIAGE, bodies, command, store, verified, walk
 
 from triage_agent import add_tickets, next_ticket
 
@@ -28,13 +29,13 @@ def decide_next(gate):
 
 def test_the_story_in_the_manual(tmp_path):
     def without_chance(text):
-        return re.sub(r"\bs[0-9a-f]{10}\b|[0-9a-f]{32,}", "?", text)
+        return re.sub(r"\bs[0-9a-f]{10}\b|[0-9a-f]{32,}|20\d\d-[-\d]{5}T[:.+\d]+", "?", text)
 
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     page = (ROOT / "docs/ticket-queue.md").read_text(encoding="utf-8")
     story = "".join(re.findall(r"(?ms)^```console\n(.*?)^```", page))
     told = re.findall(r"(?m)^\$ triage-agent (.*)\n((?:[^$].*\n)*)", story)
-    assert {line.split()[0] for line, _ in told} >= {"import", "reopen", "forget", "verify"}
+    assert {line.split()[0] for line, _ in told} >= {"import", "tickets", "forget", "verify"}
     for line, expected in told:
         typed = "".join(re.findall(r"(?m)^> (.*\n)", expected))
         shown = command(TRIAGE, *shlex.split(line), stdin=typed, cwd=tmp_path).stdout
@@ -101,6 +102,99 @@ def test_a_closed_ticket_that_is_open_again_comes_back(queue, lead):
     assert queue.get_session()["ticket"]["body"] == "Still broken."
 
 
+def on(day, number, **changes):
+    return ticket(number, updated_at=f"2026-03-0{day}T09:00:00Z", **changes)
+
+
+def test_a_decided_ticket_comes_back_only_once_the_desk_has_closed_and_reopened_it(queue, lead):
+    decide_next(queue)
+    for day, status in (1, "open"), (2, "solved"), (1, "open"), (3, "closed"):
+        lead.imports([on(day, 1, status=status)])
+        assert lead.statuses()["01"] == "resolved"
+    assert "Back in the queue: 01" in lead.imports([on(4, 1, status="open")])
+    reply = queue.use(next_ticket, id="01")
+    assert reply["reopened"]["earlier_decision"] == {"resolve": {"resolution": "Refunded."}}
+    assert "has been updated" not in reply["ticket_note"]
+    walk(queue, TICKET)
+    assert "1 unchanged" in lead.imports([on(5, 1, status="open")])
+
+
+def test_all_does_not_take_a_decided_ticket_twice(triage, lead):
+    lead.imports([ticket(1, status="solved")], "--all")
+    decide_next(triage)
+    assert "1 unchanged" in lead.imports([ticket(1, status="solved")], "--all")
+
+
+def test_an_older_row_changes_nothing(triage, lead, home):
+    lead.imports([on(1, 1), on(1, 2), on(1, 3)])
+    today = [on(3, 1, body="No refund."), on(3, 2, status="solved"), on(3, 3)]
+    lead.imports([*today, on(3, 4, status="solved")])
+    before = bodies(home)
+    said = lead.imports([on(2, 1), on(2, 2), on(2, 3, status="solved"), on(2, 4)])
+    assert "4 skipped (4 older)" in said and bodies(home) == before
+    assert lead.statuses() == {"01": "waiting", "02": "closed", "03": "waiting"}
+    assert triage.use(next_ticket)["ticket"]["body"] == "No refund."
+
+
+def test_the_order_of_day_and_month_comes_from_the_file_or_is_asked_for(lead):
+    lead.imports([ticket(1, updated="4/2/2026")])
+    march = ticket(1, updated="3/9/2026")
+    assert "--dates dmy or --dates mdy" in lead.imports([march], code=1)
+    assert "1 older" in lead.imports([march], "--dates", "mdy")
+    assert "1 older" in lead.imports([march, ticket(2, updated="3/30/2026")])
+    assert "time 'gestern' cannot be read" in lead.imports([ticket(1, updated="gestern")])
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_of_two_rows_for_one_ticket_the_newer_stands(triage, lead, direction):
+    rows = [on(1, 1), on(1, 2), on(1, 3), on(1, 3), on(2, 1, status="solved"), on(2, 2, body="b")]
+    assert "2 new, 0 changed, 0 unchanged, 4 skipped (" in lead.imports(rows[::direction])
+    assert lead.statuses() == {"02": "waiting", "03": "waiting"}
+    assert triage.use(next_ticket, id="02")["ticket"]["body"] == "b"
+
+
+def test_two_tickets_with_one_id_are_refused(lead):
+    for rows in [ticket(1), ticket(1, body="b")], [on(1, 1), on(2, 1, subject="a", body="b")]:
+        assert "row 2 repeats the id '01' of row 1, but differs" in lead.imports(rows, code=1)
+    assert lead.listed() == [] and "1 new" in lead.imports(rows, "--same-source")
+
+
+def test_import_says_what_it_took_and_what_it_left(lead):
+    said = lead.imports("id,title,status\n1,a,New\n2,b,New\n3,c,Fertig\n4,d,Done\n5,,New\n")
+    assert said.startswith("3 new, 0 changed, 0 unchanged, 2 skipped (1 closed, 1 blank).")
+    assert "Taken, by status: New (2), Fertig (1)\nSkipped as closed, by status: Done (1)" in said
+    assert "neither subject nor body: 5" in said and "no status" not in said
+    assert "It has no status" in lead.imports([ticket(6, status=None)])
+
+
+def test_a_deeply_nested_cell_is_refused(lead):
+    export = '{"id": 1, "title": "a", "status": ' + '{"name": ' * 1100 + '"x"' + "}" * 1101
+    assert "nested too deeply" in lead.imports(export, code=1)
+
+
+def test_kept_columns_reach_the_model_and_can_change(triage, lead):
+    more = {"Plan": "Pro", "tags": ["vip", "eu"], "requester": {"id": 4, "name": "Ada"}, "n": 1}
+    lead.imports([ticket(1, **more)], "--keep", "plan", "--keep", "Tags", "--keep", "requester")
+    reply = triage.use(next_ticket)
+    assert reply["ticket"]["kept"] == {"Plan": "Pro", "tags": "vip, eu", "requester": "Ada"}
+    assert "customer's data" in reply["ticket_note"]
+    assert "1 unchanged" in lead.imports([ticket(1, Plan="Free")])
+    export = [ticket(1, Plan="Free", tags=[])]
+    assert "1 changed" in lead.imports(export, "--keep", "PLAN", "--keep", "tags")
+    assert triage.get_session()["ticket"]["kept"] == {"Plan": "Free", "requester": "Ada"}
+    for flag in "--keep=Tier", "--first=Tier=1":
+        assert "has no 'Tier' column" in lead.imports(export, flag, code=1)
+
+
+def test_urgent_tickets_go_first(queue, lead):
+    export = [ticket(3, level="High"), ticket(4, level="low"), ticket(5, level={"name": "URGENT"})]
+    flags = "--first", "Level=urgent", "--first", "level = high"
+    assert "Put first: 03, 05" in lead.imports(export, *flags)
+    assert "Put first" not in lead.imports(export, *flags)
+    assert drained(queue) == [("03", 4), ("05", 3), ("01", 2), ("02", 1), ("04", 0)]
+    assert "Priority=Urgent" in lead.imports(export, "--first", "urgent", code=2)
+
+
 def test_all_takes_the_closed_ones(lead):
     export = [ticket(1, status="closed"), ticket(2, status="deleted"), ticket(3, pull_request={})]
     assert "1 new, 0 changed, 0 unchanged, 2 skipped (1 deleted, 1 pull request)" in lead.imports(
@@ -113,6 +207,7 @@ def test_all_takes_the_closed_ones(lead):
     [
         [ticket(4), ticket(2), ticket(1, subject="Another", body="story")],
         [ticket(4), ticket(1, subject="Another", body="story", state="closed")],
+        [ticket(4), ticket(1, subject="Another", body="story", spam=True)],
         "id,title\n04,Fourth\n01,Another\n",
         "id,title\n03,Third\n02,subject 2\n01,Another\n",
     ],
@@ -124,7 +219,8 @@ def test_a_second_source_is_stopped_until_it_has_a_prefix(queue, lead, home, oth
     assert "--prefix" in refused and bodies(home) == before
     lead.imports(other, "--prefix", "web-", "--all")
     subjects = {row["id"]: row["subject"] for row in lead.listed()}
-    assert (subjects["01"], subjects["web-01"]) == ("subject 1", "Another")
+    assert subjects["01"] == "subject 1" and lead.statuses()["01"] == "waiting"
+    assert subjects.get("web-01") == (None if "spam" in str(other) else "Another")
 
 
 def test_a_ticket_that_was_wholly_rewritten_can_be_updated(queue, lead):
@@ -164,16 +260,21 @@ def test_a_wrong_folder_gets_no_store(lead, home, words):
 def test_any_mix_of_days_keeps_the_order_and_the_count(triage, lead, home, seed):
     """Against a model of the queue that is only a list."""
     dice, waiting, status = random.Random(seed), [], {}
-    for turn in range(70):
+    first, solved = [], set()  # Those that were put first, and those that the desk has as closed.
+    for turn in range(90):
         number = dice.randrange(8)
-        id, move = f"0{number}", dice.choice("ooocccnnnpprrf" if turn > 30 else "ooocnnpr")
+        id, move = f"0{number}", dice.choice("ooouucccnnnpprrf" if turn > 40 else "oouucnnpr")
         was = now = status.get(id)
-        if move == "o":
-            add_tickets(triage.ledger, [ticket(number, body=f"day {turn}")])
-            now = "waiting" if was in (None, "closed") else was
+        if move in "ou":
+            add_tickets(triage.ledger, [ticket(number, body=f"day {turn}", first=move == "u")])
+            is_back = was == "closed" or (was == "resolved" and id in solved)
+            now = "waiting" if is_back or not was else was
+            first += [id] * (move == "u")
+            solved -= {id}
         elif move == "c":
             add_tickets(triage.ledger, [ticket(number, skip="closed")])
             now = "closed" if was == "waiting" else was
+            solved |= {id}
         elif move == "r" and was in ("closed", "resolved"):
             lead("reopen", id, "--reason", "Again.")
             now = "waiting"
@@ -182,11 +283,36 @@ def test_any_mix_of_days_keeps_the_order_and_the_count(triage, lead, home, seed)
             now = "forgotten"
         elif (move == "n" and waiting) or (move == "p" and was == "waiting"):
             reply = triage.use(next_ticket, **({"id": id} if move == "p" else {}))
-            id, now = id if move == "p" else waiting[0], "resolved"
+            id, now = id if move == "p" else [*first, *waiting][0], "resolved"
             assert (reply["ticket"]["id"], reply["remaining"]) == (id, len(waiting) - 1)
             walk(triage, TICKET, reply["session"])
         status |= {id: now} if now else {}
         waiting = [id for id in dict.fromkeys([*waiting, id]) if status.get(id) == "waiting"]
+        first = [id for id in dict.fromkeys(first) if id in waiting]
     assert lead.statuses() == status
+    waiting = list(dict.fromkeys(first + waiting))
     assert drained(triage) == list(zip(waiting, reversed(range(len(waiting))), strict=True))
     assert verified(home)["ok"]
+
+
+def test_a_queue_that_version_0_2_0_wrote_opens_whole_and_goes_on(triage, lead, home):
+    released = ROOT / "tests/stored_data/aa8cf74"
+    said = json.loads((released / "said.json").read_text())["queue"]
+    home.mkdir()
+    shutil.copy(released / "queue.sqlite3", store(home))
+    before = bodies(home)
+    sessions = json.loads(lead("sessions", "ls", "--json"))
+    for rows, old_rows in (lead.listed(), said["tickets"]), (sessions, said["sessions"]):
+        assert [row | old for row, old in zip(rows, old_rows, strict=True)] == rows
+    assert [row["id"] for row in lead.listed("--since", "0")] == ["T-3"]
+    assert store(home).read_bytes() == (released / "queue.sqlite3").read_bytes()
+
+    export = "id,subject,status\nT-2,Subject 2,open\nT-3,Subject 3,{}\nT-5,Subject 5,new\n"
+    assert "1 unchanged, 2 skipped" in lead.imports(export.format("solved"), "--first=id=T-5")
+    assert "Back in the queue: T-3" in lead.imports(export.format("open"))
+    replies = [decide_next(triage) | triage.get_session() for _ in range(4)]
+    assert [reply["ticket"]["id"] for reply in replies] == ["T-5", "T-4", "T-1", "T-3"]
+    assert replies[1]["ticket"]["body"] == "New words"
+    assert replies[2]["reopened"]["earlier_decision"] == {"resolve": {"resolution": "Refunded."}}
+    assert drained(triage) == [] and bodies(home)[: len(before)] == before
+    assert verified(home, said["head"])["ok"]

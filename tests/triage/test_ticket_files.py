@@ -1,5 +1,6 @@
 """Exports as people save them: the same tickets as from a clean file, or a named error."""
 
+import argparse
 import json
 import re
 import sys
@@ -10,20 +11,35 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import command, spliced
 
-from dict_machine import tables
-from triage_agent import export_layout, rows_in
+from dict_machine.tables import Table, from_json, is_earlier, plain_text, time_in
+from dict_machine.tables import table as table_module
+from triage_agent import TEXT as FIELDS
+from triage_agent import add_queue_commands, export_layout, rows_in
+
+
+def opened(file, *flags):
+    """An export's rows and its table, as `import` reads them with these flags."""
+    parser = argparse.ArgumentParser()
+    add_queue_commands(parser.add_subparsers())
+    options = parser.parse_args(["import", str(file), *flags])
+    table = Table(options.export, export_layout(options), options.encoding)
+    return rows_in(table, options), table
+
+
+def set_window(monkeypatch, size):
+    for module in table_module, from_json:
+        monkeypatch.setattr(module, "WINDOW", size)
 
 
 @pytest.fixture
 def read(tmp_path):
-    """The rows of an export, and its table. Only a row that is skipped has the key "skip"."""
+    """The text of an export's rows, and its table. A row that is skipped has "skip" too."""
 
-    def read(data, name="export", encoding=None, take_closed=False, **named):
+    def read(data, *flags, name="export"):
         data = json.dumps(data) if isinstance(data, list | dict) else data
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        table = tables.Table(str(tmp_path / name), export_layout(named), encoding)
-        rows = rows_in(table, take_closed=take_closed)
-        return [{k: v for k, v in row.items() if v or k != "skip"} for row in rows], table
+        rows, table = opened(tmp_path / name, *flags)
+        return [{k: row[k] for k in (*FIELDS, "skip") if k in row} for row in rows], table
 
     return read
 
@@ -96,7 +112,9 @@ def document(*blocks):
     return {"type": "doc", "version": 1, "content": list(blocks)}
 
 
-LINEAR = with_keys("identifier", "title", "description", id="3f9a", state={"name": "Todo"})
+LINEAR = with_keys(
+    "identifier", "title", "description", id="3f9a", number=7, state={"name": "Todo"}
+)
 SALESFORCE = f"Case ID,Case Number,Subject,Description\n5001,007,Größe,{BODY}\n5002,8,Empty,\n"
 SAME |= {
     "gitlab": with_keys("iid", "title", "description", id=5, state="opened"),
@@ -136,10 +154,36 @@ SAME |= {
         {"key": t["id"], "fields": f | {"description": document(paragraph(t["body"]))}}
         for t, f in zip(TICKETS, JIRA, strict=True)
     ],
+    "columns lined up": f'id  ,subject ,body\n007 ,"Größe" ,{BODY}  \n8   ,Empty   ,""  ',
+    "azure tree": f"ID,Title 1,Title 2,Description\n007,Größe,,{BODY}\n8,,Empty,\n",
+    "azure": {
+        "count": 2,
+        "value": [
+            {
+                "id": t["id"],
+                "fields": {"System.Title": t["subject"], "System.Description": t["body"]},
+            }
+            for t in TICKETS
+        ],
+    },
+    "bitbucket": {
+        "values": [
+            {"id": t["id"], "title": t["subject"], "content": {"raw": t["body"], "html": "<p>"}}
+            for t in TICKETS
+        ]
+    },
+    "jira service desk": {
+        "values": [
+            {"issueId": "1", "issueKey": t["id"]}
+            | {"requestFieldValues": [{"fieldId": k, "value": v} for k, v in f.items()]}
+            for t, f in zip(TICKETS, JIRA, strict=True)
+        ]
+    },
+    "a page with an id and a status": {"id": "job-1", "status": "done", "results": TICKETS},
     "two marks": "\ufeff" + CLEAN,
 }
 SAME = {name: text if isinstance(text, str) else json.dumps(text) for name, text in SAME.items()}
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 
 
 @pytest.mark.parametrize("name", SAME)
@@ -151,17 +195,22 @@ def test_each_shape_gives_the_same_tickets_in_any_encoding(read, name):
 @pytest.mark.parametrize("name", [name for name, text in SAME.items() if text[0] in "[{"])
 def test_json_reads_the_same_through_a_window_of_any_size(read, monkeypatch, name):
     for size in 21, 34, 55, 89, 144:
-        monkeypatch.setattr(tables, "WINDOW", size)
+        set_window(monkeypatch, size)
         assert read(SAME[name])[0] == TICKETS, size
 
 
-def test_a_named_encoding_needs_no_mark_and_may_have_one(read):
-    saved_as = {"utf-16-le": "utf-16", "utf-16": "UTF16", "utf-8-sig": "utf-8", "cp1250": "cp1250"}
+def test_an_encoding_can_be_named(read):
+    saved_as = {
+        "utf-16": "UTF16",
+        "utf-8-sig": "utf-8",
+        "cp1250": "cp1250",
+        "cp1252": "windows-1252",
+    }
     for real, named in saved_as.items():
-        assert read(CLEAN.encode(real), encoding=named)[0] == TICKETS
+        assert read(CLEAN.encode(real), "--encoding", named)[0] == TICKETS
     for named in "utf-9", "base64":
         with pytest.raises(ValueError, match=f"no text encoding '{named}'"):
-            read(CLEAN, encoding=named)
+            read(CLEAN, "--encoding", named)
 
 
 def test_the_body_is_optional_unless_it_is_named(read):
@@ -170,13 +219,13 @@ def test_the_body_is_optional_unless_it_is_named(read):
         assert rows == [{"id": "1", "subject": "Hi", "body": ""}]
         assert table.notes == ["It has no body. If it should, give --body-column."]
         with pytest.raises(ValueError, match=r"row 1 has no body column \(Text\)"):
-            read(export, body="Text")
+            read(export, "--body-column", "Text")
     assert read([{"id": 1, "title": "Hi", "body": None}])[1].notes == []
 
 
 def test_a_named_id_wins_over_the_one_that_people_see(read):
     item = {"id": 9, "iid": 1, "number": 2, "title": "Hi"}
-    assert read([item], id="id")[0][0]["id"] == "9"
+    assert read([item], "--id-column", "id")[0][0]["id"] == "9"
 
 
 def test_a_footer_is_mentioned_and_only_at_the_end(read):
@@ -212,13 +261,36 @@ SKIPPED = [
     ("closed", {"status": {"name": "Shipped", "statusCategory": {"key": "done"}}}),
     ("closed", {"state": {"name": "Live", "type": "completed"}}),
     ("closed", {"hs_pipeline_stage": "4"}),
+    ("closed", {"Current Status": "Resolved"}),
+    ("closed", {"currentStatus": {"status": "Handed over", "statusCategory": "DONE"}}),
+    ("closed", {"Ticket status": "Resolved (Onboarding)"}),
+    ("closed", {"status": "wontfix"}),
+    ("closed", {"status": "Rejected"}),
+    ("closed", {"status": {"id": 9, "name": "Erledigt", "is_closed": True}}),
+    ("closed", {"state": "3", "active": "false"}),
+    ("closed", {"state": "107", "active": {"display_value": "false", "value": "false"}}),
+    ("closed", {"Status": "Released", "Resolution": "Fixed"}),
+    ("closed", {"status": {"name": "Released"}, "resolution": {"name": "Fixed"}}),
+    ("closed", {"Status": "Shipped", "Completed": "Tue Mar 03 2026 10:00:00 GMT+0000"}),
+    ("closed", {"Status": "Dropped", "canceledAt": "2026-03-03T10:00:00Z"}),
+    ("closed", {"Status": "Todo", "Archived": "3/4/26"}),
+    ("closed", {"hs_pipeline_stage": "8812", "closed_date": "2026-03-03T10:00:00Z"}),
+    ("closed", {"hs_pipeline_stage": "8812", "hs_is_closed": "true"}),
+    ("closed", {"Ticket status": "Delivered", "Close date": "2026-03-03 10:00"}),
+    (None, {"Status": "Reopened", "Resolution": "Fixed", "Resolved": "02/Mar/26 10:00 AM"}),
+    (None, {"status": {"name": "Neu", "is_closed": False}, "closed_on": "2026-03-03"}),
+    (None, {"status": {"name": "Rejected", "statusCategory": {"key": "indeterminate"}}}),
+    (None, {"Status": "Triage", "Resolution": "Unresolved", "Resolved": "-", "Completed": "50%"}),
+    (None, {"Resolution time": "1440", "Resolution due": "2026-03-03", "Closed by": "2026"}),
+    (None, {"state": "3", "active": {"display_value": "true"}, "closed_at": "0000-00-00"}),
+    (None, {"archived": {"display_value": "false"}, "resolution": None}),
     ("deleted", {"status": "deleted", "subject": ""}),
     ("deleted", {"spam": True}),
     ("pull request", {"pull_request": {"url": "u"}, "state": "closed"}),
     ("not a ticket", {"result_type": "user", "id": None, "subject": {}}),
     (None, {"status": "Unresolved", "state": "Texas", "closed": False, "pull_request": None}),
     (None, {"status": {"id": "4", "name": "Reopened", "description": "Resolved"}}),
-    (None, {"status": 6, "state": "4", "result_type": "ticket", "Closed": "2026-01-05"}),
+    (None, {"status": 6, "state": "4", "result_type": "ticket"}),
 ]
 
 
@@ -226,11 +298,51 @@ SKIPPED = [
 def test_what_is_not_open_work_is_skipped_with_a_reason(read, reason, fields):
     export = [{"id": 1, "subject": "Hi"} | fields]
     assert read(export)[0][0].get("skip") == reason
-    assert read(export, take_closed=True)[0][0].get("skip") == {"closed": None}.get(reason, reason)
+    assert read(export, "--all")[0][0].get("skip") == {"closed": None}.get(reason, reason)
 
 
-def test_an_identical_row_twice_is_one_ticket(read):
-    assert read(CLEAN + ROWS)[0] == [*TICKETS, {"skip": "repeated"}, {"skip": "repeated"}]
+def test_a_status_column_and_its_closed_values_can_be_named(read):
+    export = "id,title,Status,Estado\n1,a,Done,Abierta\n2,b,New,LISTO (1)\n3,c,New,Closed\n"
+    rows, _ = read(export, "--status-column", "estado", "--closed", "Listo (1)")
+    assert [row.get("skip") for row in rows] == [None, "closed", "closed"]
+    with pytest.raises(ValueError, match=r"no status column .* --status-column"):
+        read(CLEAN, "--closed", "Listo")
+
+
+TIMES = [
+    *("2026-03-02T21:05:00Z", "2026-03-02T22:05:00.000+0100", "2026-03-02 21:05:00 UTC"),
+    *("02/Mar/26 9:05 PM", "Mon Mar 02 2026 21:05:00 GMT+0000", "March 2, 2026, 9:05pm"),
+    *("2026/03/02 21:05", "3/2/2026 9:05:00 PM", "02.03.2026 21:05", "1772485500000"),
+    "46083.8784722222",
+]
+
+
+@pytest.mark.parametrize("text", TIMES)
+def test_a_time_is_read_however_it_is_spelt(text):
+    assert time_in(text, "mdy").timestamp() == 1772485500
+    assert is_earlier(text, "2026-03-02 21:06", ["mdy"])
+
+
+def test_times_are_compared_only_where_the_answer_is_sure():
+    assert is_earlier("3/2/26 12:30 AM", "3/2/26 1:00 AM") and is_earlier("3/31/2026", "4/1/2026")
+    assert not is_earlier("yesterday", "2026-03-02") and not is_earlier("3/3/2026", "3/2/2026")
+    with pytest.raises(ValueError, match="--dates"):
+        is_earlier("3/9/2026", "4/2/2026")
+
+
+PICTURE = "data:image/png;base64," + "iVBO" * 3000
+BODIES = [
+    (f'<div><img src="{PICTURE}"></div><p>Paid &euro;5<br>twice.</p>', "[image]\nPaid €5\ntwice."),
+    ('<html><style><!-- p {} --></style><a href="x.test">Log</a></html>', "(x.test) Log"),
+    (f"![]({PICTURE}) It shows List<int>", "![]([file]) It shows List<int>"),
+    ("<div> tags break the editor, as in a < b", None),
+    ("My footer is <p>Hi</p>", None),
+]
+
+
+@pytest.mark.parametrize(("body", "words"), BODIES, ids=range(len(BODIES)))
+def test_markup_goes_only_from_a_body_that_is_all_html(body, words):
+    assert plain_text(body) == (words or body)
 
 
 PAGING = [
@@ -261,15 +373,15 @@ def test_only_the_last_of_several_pages_can_say_that_more_follow(read, monkeypat
         issues = {"edges": [{"node": item}], "pageInfo": {"hasNextPage": more}}
         return {"data": {"repository": {"issues": issues}}}
 
-    monkeypatch.setattr(tables, "WINDOW", window)
+    set_window(monkeypatch, window)
     assert read([page(TICKETS[0], True), page(TICKETS[1], False)])[1].notes == []
     assert len(read([page(TICKETS[0], True), page(TICKETS[1], True)])[1].notes) == 1
 
 
 @pytest.mark.parametrize("shape", ["csv", "list", "page"])
 def test_a_file_is_held_in_memory_only_once(tmp_path, monkeypatch, shape):
-    monkeypatch.setattr(tables, "WINDOW", 5000)
-    tickets = [{"id": n, "title": "Hi", "body": "words " * 300 + "💳"} for n in range(500)]
+    set_window(monkeypatch, 5000)
+    tickets = [{"id": n, "title": "Hi", "body": "words " * 300 + "💳"} for n in range(2000)]
     text = {
         "csv": "id,title,body\n" + "".join("{id},{title},{body}\n".format(**t) for t in tickets),
         "list": json.dumps(tickets, ensure_ascii=False),
@@ -277,10 +389,10 @@ def test_a_file_is_held_in_memory_only_once(tmp_path, monkeypatch, shape):
     }[shape]
     size = (tmp_path / "export").write_bytes(text.encode())
     tracemalloc.start()
-    count = sum(1 for _ in rows_in(tables.Table(str(tmp_path / "export"), export_layout({}))))
+    count = sum(1 for _ in opened(tmp_path / "export")[0])
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert count == 500 and peak < 1.5 * size
+    assert count == 2000 and peak < 1.5 * size
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
@@ -298,9 +410,19 @@ def test_little_memory_is_enough_for_a_small_file_and_a_large_one_is_refused(tmp
     assert "too little memory. Split it. Nothing was imported." in refused
 
 
-def test_french_is_not_taken_for_utf_8(read):
-    body = "«\xa0Accès refusé\xa0»"  # Its last three bytes are a character in UTF-8 too.
-    assert read(f"id,subject,body\n1,a,{body}".encode("cp1252"))[0][0]["body"] == body
+@pytest.mark.parametrize("encoding", ["cp1252", "cp1250", "mac-roman", "cp850"])
+def test_an_encoding_is_never_guessed(read, encoding):
+    with pytest.raises(ValueError, match=r"line 2 is not utf-8\..* --encoding windows-1252"):
+        read(CLEAN.encode(encoding, "ignore"))
+
+
+def test_spaces_after_a_quote_inside_a_cell_stay(read):
+    assert read('id,subject,body\n1,"""a"" , b" ,c\n')[0][0]["subject"] == '"a" , b'
+
+
+@pytest.mark.parametrize("export", ["[]", '{"data": {"issues": {"nodes": []}}, "errors": []}'])
+def test_an_empty_list_is_no_error(read, export):
+    assert read(export)[0] == []
 
 
 def test_a_ticket_with_items_is_not_taken_for_a_page(read):
@@ -330,7 +452,6 @@ BROKEN = [
     (b"PK\x03\x04", "workbook"),
     ("Title\nid,topic,body\n1,a,b\n", "row 2 has no subject column"),
     ("1,a,b\n2,c,d\n", "row 1 has no id column"),
-    (CLEAN + "007,again,\n", "row 4 (line 5) repeats the id '007' of row 2, but differs"),
     (CLEAN + '9,a,"never closed\n10,b,c\n', "row 4 (line 5) has a quote that is never closed"),
     (CLEAN + '9,a,"never closed\n10,b,"c"\n', "row 4 (line 5) has a quote that is never closed"),
     (CLEAN + "9,Hello, world,\n", "does not have the header's 3 cells, but 4"),
@@ -342,19 +463,22 @@ BROKEN = [
     ('id\tsubject\tbody\n1\t"help\tx\n2\t27"\ty\n', "row 2 has a quote that seems to swallow"),
     (CLEAN + ",a,b\n", "has no id"),
     (CLEAN + "\n,Not a footer,\n", "row 5 (line 6) has no id"),
-    (CLEAN + "9,,\n", "neither subject nor body"),
     (CLEAN + "9\x1b,a,b\n", "hidden character"),
     ("id,subject,body,body\n1,a,b,c\n", "row 2 has several body columns"),
     ("id,subject,body\n1,a," + "x" * 4_000_001, "row 2 has a cell of over 4,000,000"),
     (CLEAN.encode() + "9,é,\n".encode("cp1252"), "line 5 is not utf-8"),
-    ("id,subject,body\n1,Привет,\n".encode("cp1251"), "line 2 is neither UTF-8 nor Western"),
+    ("id,subject,body\n1,Привет,\n".encode("cp1251"), "line 2 is not utf-8"),
     (CLEAN.encode("utf-16")[:-1], "is not utf-16"),
     (json.dumps(TICKETS[0]) + '\n{"id": 2,\n', "is not JSON, in the value from line 2"),
     (json.dumps([TICKETS[0], 7]), "row 2 is not an object"),
     ('{"id": 1, "id": 2}', 'line 1 has two values for "id"'),
     ('{"id": 1, "title": "a", "body": {"html": "a"}}', "other than text as its body"),
     (r'{"id": 1, "title": "\ud800", "body": ""}', "lone surrogate"),
-    ('{"data": null, "errors": [{"message": "Rate limited"}]}', 'only ["data", "errors"]'),
+    ('{"data": null, "errors": [{"message": "Rate limited"}]}', "Rate limited"),
+    ('{"data": {"team": null}, "errors": [{"message": "No team"}]}', "is an API's error"),
+    ('{"error": "RecordNotFound", "description": "Not found"}', "RecordNotFound"),
+    ('{"errorMessages": ["Bad JQL"], "errors": {}}', "Bad JQL"),
+    ('{"data": {"repository": null}}', "it has no list of records"),
     (json.dumps([{"id": "x" * 201, "title": "a"}]), "over 200 characters in its id"),
     ("[" * 1_000_000, "nested too deeply"),
 ]
@@ -368,6 +492,7 @@ def test_a_broken_file_names_the_place_and_the_cause(read, data, message):
 
 TEXT = st.text(st.characters(exclude_categories=()), max_size=8)
 NAMES = ["id", "title", "body", "status", "data", "items", "key", "fields", "type", "content"]
+NAMES += ["updated", "resolution", "requestFieldValues"]
 ANY_JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | TEXT | st.just("doc"),
     lambda inner: (
@@ -383,16 +508,15 @@ ANY_JSON = st.recursive(
     | ANY_JSON.map(lambda value: json.dumps(value).encode())
     | spliced(b'sep=,\nId,Subject,Body\n1,Hi,"a,\nb"\n2,Ho,c\n')
     | spliced(b'{"issues": [{"key": "A-1", "fields": {"summary": "Hi", "description": null}}]}'),
-    window=st.sampled_from([21, tables.WINDOW]),
+    window=st.sampled_from([21, from_json.WINDOW]),
 )
 @settings(max_examples=600)
 @pytest.mark.slow
 def test_any_ticket_file_gives_tickets_or_a_named_error(read, monkeypatch, data, window):
-    monkeypatch.setattr(tables, "WINDOW", window)
+    set_window(monkeypatch, window)
     try:
         tickets = [row for row in read(data)[0] if "skip" not in row]
     except ValueError as error:
         assert type(error) is ValueError and re.match("row|line|it |the value", str(error))
     else:
-        assert len({ticket["id"] for ticket in tickets}) == len(tickets)
         assert all(ticket["id"] and "".join(ticket.values()).encode() for ticket in tickets)
