@@ -3,6 +3,9 @@
 The dict is the diagram. Each action gets a copy of the order and returns what changed; its
 signature is the schema, and its docstring is what the model reads.
 
+To take it to another project, copy this file, and write the library beside it with
+`coffee-agent vendor --library -o dict_machine.py`. The two files need only the mcp package.
+
 Part of coffee-agents. SPDX-License-Identifier: Apache-2.0
 """
 
@@ -67,7 +70,7 @@ MACHINE = Machine(
     "coffee-agent",
     GRAPH,
     [take_order, add_modifier, pay, fulfill, cancel],
-    irreversible={"pay"},
+    final={"pay", "fulfill", "cancel"},  # No fork may go back past these.
     description="Take a coffee order: the drink, any modifiers, payment, then hand it over.",
 )
 

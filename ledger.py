@@ -10,10 +10,12 @@ breaks the chain at that place. A session's state is what its entries add up to.
 This file needs only the standard library, and works copied alone: python ledger.py verify FILE
 
     The bytes             what an entry holds, and how it is hashed or erased
-    State                 what a session's entries add up to
+    Kinds of entry        a step, a refusal, a request, an intent and the others
+    A session             what its entries add up to: its state and its status
     Verifying the rules   each step was an edge of its workflow, and had its approval
     Verifying the chain   nothing was edited, moved or deleted
     The store             SQLite: reading, writing, erasing
+    Running actions       the lock that shows whether an action is still alive
     Showing text safely
     The command line
 
@@ -30,11 +32,11 @@ import re
 import sqlite3
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from datetime import UTC, datetime
-from functools import cache, partial
-from itertools import chain, islice, pairwise
+from functools import cache, cached_property, partial
+from itertools import chain, combinations, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,7 +50,9 @@ __all__ = [
     "verify_file",
 ]
 
-Entry = dict[str, Any]  # An entry's body, plus its "hash" and, if it fails a check, its "fault".
+# An entry's body, plus what is found out as it is read: its "hash" and its "kind", its "fault" if
+# it fails a check, and "alive" if it is an intent whose action is still at work.
+Entry = dict[str, Any]
 Row = tuple[int, str | None, str, str]  # seq, session, body, hash
 
 FORMAT_VERSION = 3  # Any write stamps the store with it, so no older program misreads an entry.
@@ -78,6 +82,8 @@ PLAIN_JSON = json.JSONDecoder()
 FAULTS = {
     "unreadable": "is unreadable",
     "edited": "was edited: it does not match its hash",
+    "respelt": "has a number that was respelt, as jq writes 250.0 as 250: export it again",
+    "too_long": f"is longer than an entry may be, which is {MAX_ENTRY_BYTES:,} bytes",
     "rehashed": "was edited and hashed again, unless the next entry was: they do not link",
     "overlooked": "was written while an earlier entry of its session was hidden",
     "moved": "was moved",
@@ -111,14 +117,11 @@ OPTIONAL_FIELDS = {
 KEPT_FIELDS = {
     *("seq", "ts", "prev", "by", "user", "workflow", "definition", "action", "refused"),
     *("session", "follows", "inherits", "continued_in", "finished", "topic", "number"),
-    *("refusal_reason", "phase", "intent", "approval", "exempt"),
-    *(
-        "irreversible",
-        "once",
-        "marks",
-        "idempotency_key",
-    ),  # So that nothing can be done a second time.
+    *("refusal_reason", "phase", "intent", "approval", "exempt", "owner", "lapses"),
+    # These stay so that nothing can be done a second time.
+    *("irreversible", "once", "marks", "idempotency_key", "happened"),
 }
+FOUND_FIELDS = {"hash", "kind", "fault", "alive"}  # No body that we write has these.
 
 
 def printable(text: str) -> str:
@@ -227,7 +230,7 @@ def decode_row(row: Row, key: bytes | None) -> Entry:
         fault = fault or "moved"
     elif entry.get("session") != session:
         fault = fault or "refiled"
-    entry.update(seq=seq, session=session, hash=stored_hash)
+    entry.update(seq=seq, session=session, hash=stored_hash, kind=kind_of(entry))
     return entry | {"fault": fault} if fault else entry
 
 
@@ -249,7 +252,63 @@ def trusted(entry: Entry) -> Entry:
     return entry
 
 
-# ---- State --------------------------------------------------------------------------------------
+# ---- Kinds of entry -----------------------------------------------------------------------------
+#
+#   step            an accepted action, with what it changed
+#   refusal         an attempt that was turned down, or an action that failed
+#   start           a session's first entry, if that is none of the others; a fork is one
+#   close           the session goes on in another one
+#   request         a call waits for a person...
+#   approval        ...who says yes...
+#   rejection       ...or no
+#   intent          a slow action is about to run; a step, a refusal or a doubt says how it ended
+#   doubt           it ended, or ran out of time, and nobody knows whether it acted
+#   settlement      a person ended a doubt and the session did not move; if it moved, that is a step
+#   late            an action ended after its intent had been closed
+#   contradiction   the same, but its outcome is not the one on record, so it is in doubt again
+#   read            a read that is no step
+#   erasure         earlier entries were blanked
+#   note            anything else that a program records
+
+PHASES = ("request", "approval", "rejection", "intent", "settlement", "late", "read")
+
+
+def kind_of(entry: Entry) -> str:
+    """Bodies are hashed and can never gain a field, so the kind is derived from what they hold."""
+    if "changed" in entry:
+        return "step"
+    phase = entry.get("phase")
+    if "intent" in entry and entry.get("refusal_reason") == "in_doubt":
+        return "contradiction" if phase == "late" else "doubt"
+    if phase in PHASES:
+        return str(phase)
+    if entry["refused"]:
+        return "refusal"
+    if "continued_in" in entry:
+        return "close"
+    if "initial" in entry or "inherits" in entry:
+        return "start"
+    if "erases" in entry:
+        return "erasure"
+    return "note"
+
+
+# ---- A session ----------------------------------------------------------------------------------
+
+START = "[start]"
+
+
+def utc_now() -> datetime:
+    return datetime.now(UTC)
+
+
+def stamp(time: datetime) -> str:
+    """A time as entries hold it. Stamps sort as their times do."""
+    return time.isoformat(timespec="milliseconds")
+
+
+def has_passed(deadline: str | None) -> bool:
+    return deadline is not None and stamp(utc_now()) >= deadline
 
 
 def difference(state: Mapping[str, Any], update: Mapping[str, Any]) -> Entry:
@@ -294,37 +353,211 @@ def replay(history: Iterable[Entry]) -> dict[str, Any]:
     return copy_of(applied(history, {}))
 
 
+class Decision(NamedTuple):
+    request: Entry
+    answer: Entry  # An approval or a rejection.
+
+
+class Tally:
+    """What a session's entries add up to. Every status that anything shows comes from here."""
+
+    def __init__(self, handle: str) -> None:
+        self.handle = handle
+        self.first: Entry | None = None  # The first of its own entries.
+        self.last: Entry | None = None
+        self.last_step: Entry | None = None
+        self.recorded: dict[str, Any] = {}  # The state.
+        self.steps = self.refusals = self.refusals_in_a_row = 0
+        self.erased = self.damaged = False
+        self.continued_in: str | None = None
+        self.used_keys: dict[str, int] = {}  # The seq of the step that used each idempotency key.
+
+        self.intent: Entry | None = None  # An action that has begun, and has no known outcome.
+        self.alive = False  # Whether that action is still at work...
+        self.overdue = False  # ...and whether its caller has stopped waiting for it.
+        self.first_tries: dict[str, Entry] = {}  # The first intent with each effect key.
+        self.contradictions: list[Entry] = []
+
+        self.request: Entry | None = None  # The newest request, until it is decided.
+        self.decisions: list[Decision] = []  # What people said of calls in the present state.
+        self.withdrawn: list[int] = []  # The requests that the newest call withdrew.
+
+    # An entry says when it lapses and whether it is an effect. A machine may know better.
+
+    def lapses(self, entry: Entry) -> str | None:
+        return str(entry["lapses"]) if "lapses" in entry else None
+
+    def is_effect(self, intent: Entry) -> bool:
+        return "irreversible" in intent
+
+    # Where it stands
+
+    @property
+    def status(self) -> str:
+        if self.damaged:
+            return "damaged"
+        if self.running:
+            return "running"
+        if self.doubt:
+            return "in_doubt"
+        if self.erased:
+            return "erased"
+        if self.continued_in:
+            return "closed"
+        if self.finished:
+            return "finished"
+        if self.waiting:
+            return "waiting"
+        return "open"
+
+    @property
+    def topic(self) -> str | None:
+        return self.first.get("topic") if self.first else None
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.last_step and self.last_step.get("finished"))
+
+    @property
+    def running(self) -> Entry | None:
+        """The intent whose action is at work, and still has time."""
+        if not (self.intent and self.alive) or self.overdue:
+            return None
+        return None if has_passed(self.lapses(self.intent)) else self.intent
+
+    @property
+    def doubt(self) -> Entry | None:
+        """The entry of an effect that may or may not have acted."""
+        if self.running:
+            return None
+        if self.intent and self.is_effect(self.intent):
+            return self.intent
+        return self.contradictions[0] if self.contradictions else None
+
+    @property
+    def waiting(self) -> Entry | None:
+        """The request that a person can still decide."""
+        if not self.request or self.erased or has_passed(self.lapses(self.request)):
+            return None
+        return self.request
+
+    @property
+    def approved(self) -> list[Decision]:
+        """Each yes that can still be used."""
+        yeses = [said for said in self.decisions if said.answer["kind"] == "approval"]
+        return [yes for yes in yeses if not (self.erased or has_passed(self.lapses(yes.answer)))]
+
+    @property
+    def live_requests(self) -> list[Entry]:
+        """The requests that wait, or have a yes that can still be used."""
+        requests = [self.waiting, *(yes.request for yes in self.approved)]
+        return [request for request in requests if request]
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "session": self.handle,
+            "status": self.status,
+            "last_action": self.last_step and self.last_step["action"],
+            "steps": self.steps,
+            "refusals": self.refusals,
+            "topic": self.topic,
+            "continued_in": self.continued_in,
+            "started": self.first and self.first["ts"],
+            "updated": self.last and self.last["ts"],
+            "state": copy_of(self.recorded),
+        }
+
+    # Adding up
+
+    def add(self, entries: Sequence[Entry]) -> None:
+        self.recorded = applied(entries, self.recorded)
+        for entry in entries:
+            self._follow_steps(entry)
+            self._follow_effects(entry)
+            self._follow_approvals(entry)
+
+    def _follow_steps(self, entry: Entry) -> None:
+        self.last = entry
+        self.erased |= "erased_by" in entry
+        self.damaged |= damaged(entry)
+        self.refusals_in_a_row = self.refusals_in_a_row + 1 if entry["refused"] else 0
+        if entry["session"] == self.handle:
+            self.first = self.first or entry
+            self.refusals += entry["refused"]
+            self.continued_in = self.continued_in or entry.get("continued_in")
+        if entry["kind"] == "step":
+            self.last_step = entry
+            self.steps += 1
+            if "idempotency_key" in entry:
+                self.used_keys[str(entry["idempotency_key"])] = entry["seq"]
+
+    def _follow_effects(self, entry: Entry) -> None:
+        match entry["kind"]:
+            case "intent":
+                self.intent, self.alive, self.overdue = entry, "alive" in entry, False
+                if "effect_key" in entry:
+                    self.first_tries.setdefault(str(entry["effect_key"]), entry)
+            case "doubt":
+                self.overdue = "overdue" in entry
+                self.alive = self.alive and self.overdue
+            case "contradiction":
+                self.contradictions.append(entry)
+            case "start":
+                self.intent, self.alive, self.contradictions = None, False, []
+            case "step" | "refusal" | "settlement":
+                ended = entry.get("intent")
+                self.contradictions = [e for e in self.contradictions if e["seq"] != ended]
+                if self.intent and (entry["kind"] == "step" or self.intent["seq"] == ended):
+                    self.intent, self.alive = None, False
+
+    def _follow_approvals(self, entry: Entry) -> None:
+        if "intent" not in entry:  # The end of a slow action belongs to the call that began it.
+            self.withdrawn = []
+        if entry["kind"] == "request":
+            self.withdrawn = [self.waiting["seq"]] if self.waiting else []
+            self.request = entry
+        elif entry["kind"] in ("approval", "rejection"):
+            self._follow_decision(entry)
+        elif self.request or self.decisions:
+            self._follow_move(entry)
+
+    def _follow_decision(self, answer: Entry) -> None:
+        seq = answer.get("approval")
+        if self.request and self.request["seq"] == seq:
+            self.decisions.append(Decision(self.request, answer))
+            self.request = None
+        for index, said in enumerate(self.decisions):
+            if said.request["seq"] == seq:  # A yes can be taken back.
+                self.decisions[index] = Decision(said.request, answer)
+
+    def _follow_move(self, entry: Entry) -> None:
+        has_moved = entry["kind"] in ("step", "start", "close")
+        # Running the action uses up the approval, even if the action failed.
+        has_run = entry["kind"] == "intent" or "approval" in entry
+        if not (has_moved or has_run):
+            return
+        live = [request["seq"] for request in self.live_requests]
+        self.withdrawn += [seq for seq in live if seq != entry.get("approval")]
+        noes = [said for said in self.decisions if said.answer["kind"] == "rejection"]
+        self.request = None
+        self.decisions = [] if has_moved else noes
+
+
+def tally_of(history: Sequence[Entry]) -> Tally:
+    tally = Tally(history[-1]["session"])
+    tally.add(history)
+    return tally
+
+
 def summarize(history: Sequence[Entry]) -> dict[str, Any]:
-    """Where a session stands. Its status is open, finished, closed, erased or damaged."""
-    session = history[-1]["session"]
-    own = [entry for entry in history if entry["session"] == session]
-    steps = [entry for entry in history if "changed" in entry]
-    successor = next((entry["continued_in"] for entry in own if "continued_in" in entry), None)
-    finished = bool(steps and steps[-1].get("finished"))
-    status = "closed" if successor else "finished" if finished else "open"
-    if any("erased_by" in entry for entry in history):
-        status = "erased"
-    return {
-        "session": session,
-        "status": "damaged" if any(map(damaged, history)) else status,
-        "last_action": steps[-1]["action"] if steps else None,
-        "steps": len(steps),
-        "refusals": sum(entry["refused"] for entry in own),
-        "topic": own[0].get("topic"),
-        "continued_in": successor,
-        "started": own[0]["ts"],
-        "updated": own[-1]["ts"],
-        "state": replay(history),
-    }
+    """Where a session stands: its status, its state, and a few counts."""
+    return tally_of(history).summary()
 
 
 # ---- Verifying the rules ------------------------------------------------------------------------
 #
 # An entry names its workflow by a fingerprint, and the first to name one carries its "definition".
-# A slow or risky step may come in parts, each with a "phase": a request, then a person's approval
-# or rejection; an intent, then the step, a refusal, another intent or a person's settlement.
-
-START = "[start]"
+# This code shares nothing with Tally, so that one mistake cannot fool both the gate and its audit.
 
 
 class Signature(NamedTuple):
@@ -335,8 +568,10 @@ class Signature(NamedTuple):
     definition: Mapping[str, Any]
 
 
-def same_call(earlier: Entry | None, entry: Entry) -> bool:
-    if earlier is None or any(earlier[name] != entry[name] for name in ("session", "action")):
+def same_call(earlier: Entry | None, entry: Entry, renamed: Mapping[str, str | None]) -> bool:
+    if earlier is None or earlier["session"] != entry["session"]:
+        return False
+    if entry["action"] not in (earlier["action"], renamed.get(earlier["action"])):
         return False
     return earlier["inputs"] == entry["inputs"] or "erased_by" in earlier or "erased_by" in entry
 
@@ -373,8 +608,10 @@ class Audit:
             ours = self.workflows and re.fullmatch("[0-9a-f]{12}", str(name))
             return "undefined" if ours and is_step else None
         self.workflows[name]["last_seq"] = seq
-        if phase in ("request", "intent"):
+        if phase in ("request", "intent", "late"):
             self.open[seq] = entry
+        elif phase == "rejection":
+            self.approved.get(entry["session"], {}).pop(entry.get("approval", 0), None)
         elif phase == "approval":
             request = self.open.pop(entry["approval"], None)
             self.approved.setdefault(entry["session"], {})[entry["approval"]] = request
@@ -384,23 +621,26 @@ class Audit:
 
     def _step_fault(self, entry: Entry, position: str | None, definition: Entry) -> str | None:
         action, graph = entry["action"], definition["graph"]
+        renamed = definition.get("renamed", {})
         approved = self.approved.pop(entry["session"], {})
         if "intent" in entry:  # It was checked when it began, under the rules of that time.
             intent = self.open.pop(entry["intent"], None)
-            began = intent and intent["phase"] == "intent" and same_call(intent, entry)
+            began = intent and intent["phase"] != "request" and same_call(intent, entry, renamed)
             return None if began else "off_graph"
-        if action not in graph.get(position, ()):
+        if action not in graph.get(renamed.get(position, position), ()):
             return "off_graph"
         rule = definition["approvals"].get(action)  # True, or the name of a function.
         if rule is None or (rule is not True and entry.get("exempt")):
             return None
-        return None if same_call(approved.get(entry.get("approval", 0)), entry) else "unapproved"
+        request = approved.get(entry.get("approval", 0))
+        return None if same_call(request, entry, renamed) else "unapproved"
 
 
 # ---- Verifying the chain ------------------------------------------------------------------------
 
 Link = tuple[int, Entry, str, str | None]  # its place (seq or line), body, hash and fault
 MAX_PROBLEMS = 1000
+MAX_RESPELLING_WORK = 100_000  # characters that are hashed again for one line
 
 
 class Stretch(NamedTuple):
@@ -431,6 +671,31 @@ def refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
+def with_floats(value: Any, names: Collection[str], name: str = "") -> Any:
+    """The value, with every whole number that stands under one of these names as a float."""
+    if isinstance(value, dict):
+        return {inner: with_floats(item, names, inner) for inner, item in value.items()}
+    if isinstance(value, list):
+        return [with_floats(item, names, name) for item in value]
+    return float(value) if type(value) is int and name in names else value
+
+
+def was_respelt(entry: Entry, stored_hash: str, key: bytes | None) -> bool:
+    """Whether the entry matches its hash again once some whole numbers have their ".0" back."""
+    data = {name: entry.get(name) for name in ("inputs", "initial", "changed", "appended")}
+    text = sorted_json(data)
+    names = set(re.findall(r'"([\w -]+)":\[*(?:-?[0-9]+\.[0-9]+,)*-?[0-9]+[,\]}]', text))
+    if len(text) * 2 ** len(names) > MAX_RESPELLING_WORK:
+        return False
+    for size in range(1, len(names) + 1):
+        for chosen in combinations(names, size):
+            with suppress(OverflowError, RecursionError):
+                mended = {n: with_floats(entry[n], chosen) for n in data if n in entry}
+                if chain_hash(entry["prev"], sorted_json(entry | mended), key) == stored_hash:
+                    return True
+    return False
+
+
 def line_link(number: int, line: str, key: bytes | None) -> Link:
     entry = parse_body(line)
     stored_hash = entry.get("hash")
@@ -442,7 +707,10 @@ def line_link(number: int, line: str, key: bytes | None) -> Link:
         return number, entry, stored_hash, None
     entry = parse_body(line, json.JSONDecoder(object_pairs_hook=refuse_repeated_keys))
     entry.pop("hash", None)
-    return number, entry, stored_hash, hash_fault(entry, sorted_json(entry), stored_hash, key)
+    fault = hash_fault(entry, sorted_json(entry), stored_hash, key)
+    if fault == "edited" and was_respelt(entry, stored_hash, key):
+        fault = "respelt"
+    return number, entry, stored_hash, fault
 
 
 def file_links(path: Path, key: bytes | None) -> Iterator[Link]:
@@ -451,6 +719,9 @@ def file_links(path: Path, key: bytes | None) -> Iterator[Link]:
         with io.TextIOWrapper(file, encoding, errors="replace") as text:
             lines = iter(partial(text.readline, MAX_ENTRY_BYTES + 100), "")
             for number, line in enumerate(lines, 1):
+                if len(line) == MAX_ENTRY_BYTES + 100:
+                    yield number, {}, "", "too_long"
+                    return
                 if line := line.strip(" \t\n"):
                     yield line_link(number, line, key)
 
@@ -660,7 +931,7 @@ INDEXED = {
 INDEXED |= {
     name: f"(CASE WHEN instr(body, '\"{name}\":') AND json_valid(body) THEN CASE WHEN"
     f" json_type(body, '$.{name}') IS NOT NULL THEN json_extract(body, '$.{value}') END END)"
-    for name, value in {"once": "once", "definition": "workflow"}.items()
+    for name, value in {"once": "once", "owner": "owner", "definition": "workflow"}.items()
 }
 INDEXES = ["CREATE INDEX IF NOT EXISTS by_session ON entries(session)"] + [
     f"CREATE INDEX IF NOT EXISTS by_{name} ON entries({value}) WHERE {value} IS NOT NULL"
@@ -669,7 +940,13 @@ INDEXES = ["CREATE INDEX IF NOT EXISTS by_session ON entries(session)"] + [
 ENTRIES_TABLE = "CREATE TABLE entries(seq INTEGER PRIMARY KEY, session TEXT, body TEXT, hash TEXT)"
 # One more index: each unfinished session, by its newest entry. If dropped, it is built again.
 UNFINISHED_TABLE = "CREATE TABLE unfinished(seq INTEGER PRIMARY KEY, session TEXT UNIQUE, topic)"
-LACKS_UNFINISHED = "SELECT 1 WHERE 'unfinished' NOT IN (SELECT name FROM sqlite_master)"
+# And one more: the entries that may still need a person, so that to find them costs little.
+PENDING_TABLE = (
+    "CREATE TABLE pending(session TEXT, seq INTEGER, kind TEXT, action TEXT, ts TEXT,"
+    " PRIMARY KEY(session, seq)) WITHOUT ROWID"
+)
+PENDING_KINDS = ("request", "intent", "contradiction")
+HAS_A_PHASE = """instr(body, '"phase":')"""
 # The casts let a row be read, and blamed, whatever was put into it.
 SELECT_ROWS = (
     "SELECT seq, CASE typeof(session) WHEN 'blob' THEN quote(session) ELSE session END,"
@@ -682,10 +959,6 @@ MAX_MEMOS = 1000
 
 # Threads queue here for a file, because SQLite's own wait is a poll that can starve one of them.
 WRITE_TURNS: dict[Path, threading.Lock] = {}
-
-
-def utc_now() -> datetime:
-    return datetime.now(UTC)
 
 
 @cache
@@ -713,13 +986,6 @@ def ends_session(entry: Entry) -> bool:
     return bool(entry.get("finished") or entry.get("continued_in") or entry.get("erased_by"))
 
 
-def has_open_intent(entries: Sequence[Entry]) -> bool:
-    """Whether something irreversible has begun, and its outcome is not known."""
-    begun = [entry for entry in entries if entry.get("phase") == "intent"]
-    ended = {e.get("intent") for e in entries if e.get("refusal_reason") != "in_doubt"}
-    return bool(begun and begun[-1].get("irreversible") and begun[-1]["seq"] not in ended)
-
-
 class Ledger:
     """One chain in one file, which any number of processes may share. Use one per thread.
 
@@ -731,28 +997,51 @@ class Ledger:
         self.key = key or key_from_environment()
         self.signature: Signature | None = None  # If set, each new entry bears it.
         self._connection: sqlite3.Connection | None = None
-        self._inode: int | None = None
+        self._file_seen: tuple[int, ...] | None = None  # What the file was like when last used.
         self._tip: tuple[int, str] | None = None  # The newest seq and hash, while writing.
         self._ready_at: object = None  # The data_version at which the schema and key held.
-        self._memo: dict[object, Any] = {}
-        self._depth = 0  # How many parts of a transaction are open.
-        self._kept = self._erased = False  # Whether this transaction has called keep, or erase.
+        self._unwiped: list[str] = []  # A marker for each erasure whose old bytes may linger.
+        self._cannot_wipe = False
+        self._has_erased = False  # Whether the transaction in hand has called erase.
+        self._forget()
+
+    @cached_property
+    def real_path(self) -> Path:
+        """The same for every process, whichever symbolic link it came by."""
+        return self.path.resolve()
+
+    def _forget(self) -> None:
+        """Drop all that was worked out from the entries, because they may have changed."""
+        self._committed_tip: tuple[int, str] | None = None
+        self._defined: set[str] = set()  # Workflows whose definition is known to be on record.
+        self._erasures: dict[int, Entry] = {}
+        self._memos: dict[str, dict[Any, Any]] = {}
 
     def close(self) -> None:
         """Let go of the file, rolling back what is not committed. The next use opens it again."""
         if self._connection:
             self._connection.close()
         self._connection = self._ready_at = None
+        self._forget()
+
+    def _look_at_file(self) -> tuple[int, ...] | None:
+        try:
+            found = os.stat(self.path)
+        except FileNotFoundError:
+            return None
+        return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
     def _exists(self) -> bool:
-        """Whether there is a file. If it has been deleted or replaced, let go of the old one."""
-        inode = None
-        with suppress(FileNotFoundError):
-            inode = self.path.stat().st_ino
-        if inode != self._inode:
+        """Whether there is a file. If anything else has touched it, it will be read afresh.
+
+        SQLite trusts its cache while a counter in the file is unchanged, and a backup that is
+        copied over the store can bring that counter round again.
+        """
+        file = self._look_at_file()
+        if file != self._file_seen:
             self.close()
-        self._inode = inode
-        return inode is not None
+        self._file_seen = file
+        return file is not None
 
     def _failure(self, error: sqlite3.Error | OSError) -> LedgerError:
         if type(error) is TimeoutError or "BUSY" in getattr(error, "sqlite_errorname", ""):
@@ -792,6 +1081,7 @@ class Ledger:
             )
         if (version or tables) and not (version > 0 and "entries" in tables):
             raise LedgerError(f"{self.path} is a database, but not a ledger.")
+        self._unwiped = [name for name in tables if re.fullmatch("unwiped_[0-9a-f]+", name)]
         return bool(version)
 
     @contextmanager
@@ -801,6 +1091,8 @@ class Ledger:
             if self._tip is None and not (self._exists() and self._formatted()):
                 yield []
                 return
+            if self._tip is None and self._unwiped:
+                self._finish_wiping()
             with closing(self._connect().execute(query, values)) as cursor:
                 yield cursor
         except (sqlite3.Error, OSError) as error:
@@ -825,6 +1117,9 @@ class Ledger:
         except sqlite3.Error as error:
             raise self._failure(error) from error
 
+    def _has_table(self, name: str) -> bool:
+        return bool(self._query("SELECT 1 FROM sqlite_master WHERE name = ?", name))
+
     # Reading
 
     def rows(self, after: int = -MAX_SEQ) -> Iterator[Row]:
@@ -846,12 +1141,18 @@ class Ledger:
         entry = decode_row(row, self.key)
         if entry.get("fault") == "blanked" and 0 < entry["erased_by"] < MAX_SEQ:
             blank = parse_body(row[2])
-            for found in self._query(f"{SELECT_ROWS} WHERE seq = ?", entry["erased_by"]):
-                record = decode_row(found, self.key)
-                in_place = (blank["seq"], blank.get("session")) == row[:2]
-                if in_place and "fault" not in record and vouches(record, blank, row[3]):
-                    del entry["fault"]
+            in_place = (blank["seq"], blank.get("session")) == row[:2]
+            if in_place and vouches(self._erasure(entry["erased_by"]), blank, row[3]):
+                del entry["fault"]
         return entry
+
+    def _erasure(self, seq: int) -> Entry:
+        """A sound record of an erasure, or {}. It is read once, however many blanks it made."""
+        if seq not in self._erasures:
+            for row in self._query(f"{SELECT_ROWS} WHERE seq = ?", seq):
+                record = decode_row(row, self.key)
+                self._erasures[seq] = {} if "fault" in record else record
+        return self._erasures.get(seq, {})
 
     def _fetch(self, condition: str, *values: object) -> list[Entry]:
         rows = self._query(f"{SELECT_ROWS} WHERE {condition}", *values)
@@ -896,11 +1197,17 @@ class Ledger:
             if (entry.get("follows") or 0) != after:
                 entry.setdefault("fault", "gap")
             after = entry["seq"]
+        intents = [entry for entry in entries if entry["kind"] == "intent"]
+        if intents and is_alive(self, intents[-1]):
+            intents[-1]["alive"] = True
+        elif intents and not self.is_writing:
+            # It may have ended properly since we read, and only then let go of its lock.
+            entries += self.own_entries(session, after)
         return entries
 
     def _lost_tail(self, own: list[Entry]) -> bool:
         """Whether the table of unfinished sessions knew of later entries than these."""
-        if not own or any(map(ends_session, own)) or self._query(LACKS_UNFINISHED):
+        if not own or any(map(ends_session, own)) or not self._has_table("unfinished"):
             return False
         query = (  # Both at once: a rival may be adding to the session.
             "SELECT (SELECT max(seq) FROM entries WHERE session = ?),"
@@ -941,18 +1248,44 @@ class Ledger:
                         yield session
             before = batch[-1][0]
 
-    def unfinished(self, with_topic: bool = False, newest: bool = False) -> Iterator[Entry]:
+    def unfinished(
+        self, with_topic: bool = False, newest: bool = False, owner: str | None = None
+    ) -> Iterator[Entry]:
         """The last entry of each open session, the longest idle (or the newest) first."""
-        if self._query(LACKS_UNFINISHED):
+        if self._has_table("entries") and not self._has_table("unfinished"):
             with self.writing():
                 pass  # Getting ready to write builds the table again.
         beyond, order, seq = ("<", "DESC", MAX_SEQ) if newest else (">", "ASC", 0)
-        which = "AND topic IS NOT NULL" if with_topic else ""
-        query = f"SELECT seq FROM unfinished WHERE seq {beyond} ? {which} ORDER BY seq {order}"
-        while found := self._query(f"{query} LIMIT 1", seq):
+        query = f"SELECT seq FROM unfinished WHERE seq {beyond} ?"
+        if with_topic:
+            query += " AND topic IS NOT NULL"
+        if owner:
+            query += f" AND session IN (SELECT session FROM entries WHERE {INDEXED['owner']} = ?)"
+        owners = [owner] if owner else []
+        while found := self._query(f"{query} ORDER BY seq {order} LIMIT 1", seq, *owners):
             seq = found[0][0]
             if entry := self.entry(seq):
                 yield entry
+
+    def pending(self, since: str = "", action: str | None = None) -> Iterator[Entry]:
+        """The requests, intents and contradictions that may be open still, oldest first.
+
+        It leaves out the requests that were made, or approved, before the time `since`.
+        """
+        if self._has_table("pending"):
+            query = "SELECT seq FROM pending WHERE (kind != 'request' OR ts >= ?)"
+            found = self._query(f"{query} AND action = ifnull(?, action)", since, action)
+        else:  # The next write builds the table.
+            found = self._query(f"SELECT seq FROM entries WHERE {HAS_A_PHASE}")
+        for (seq,) in sorted(found):
+            entry = self.entry(seq)
+            if entry and entry["session"] and action in (None, entry["action"]):
+                yield entry
+
+    def definitions(self) -> list[dict[str, Any]]:
+        """Each version of a workflow that has written here."""
+        carriers = self._fetch(f"{INDEXED['definition']} IS NOT NULL")
+        return [e["definition"] for e in carriers if isinstance(e.get("definition"), dict)]
 
     def resolve(self, name: str) -> str:
         """The session that a person means by a handle, a topic, a prefix or "last"."""
@@ -990,19 +1323,17 @@ class Ledger:
         """
         return self._transaction() if self._tip is None else self._part()
 
-    def keep(self) -> None:
-        """Let what is written so far stand, even if a block that is open now goes on to raise."""
-        # Close the open parts, and open them again after a new point to roll back to.
-        closing_parts = ["RELEASE kept"] if self._kept else ["RELEASE part"] * self._depth
-        for statement in [*closing_parts, "SAVEPOINT kept", *["SAVEPOINT part"] * self._depth]:
-            self._execute(statement)
-        self._kept = True
+    def memo(self, name: str) -> dict[Any, Any]:
+        """A named place for what a writer has worked out. It is emptied when that may not hold."""
+        if not self.is_writing:
+            return {}
+        if len(self._memos.get(name, ())) > MAX_MEMOS:
+            del self._memos[name]
+        return self._memos.setdefault(name, {})
 
-    def memo(self) -> dict[object, Any]:
-        """A place for what a writer has worked out. It is emptied when that may no longer hold."""
-        if len(self._memo) > MAX_MEMOS:
-            self._memo = {}
-        return self._memo if self.is_writing else {}
+    def newest_seq(self) -> int:
+        """The seq of the newest entry, inside `with ledger.writing()`."""
+        return self._tip[0] if self._tip else 0
 
     def _read_tip(self) -> None:
         self._tip = (0, genesis(self.key))
@@ -1012,17 +1343,15 @@ class Ledger:
     @contextmanager
     def _part(self) -> Iterator[None]:
         self._execute("SAVEPOINT part")
-        self._depth += 1
         try:
             yield
         except BaseException:
-            self._memo = {}
+            self._forget()
             if self._connect().in_transaction:  # A full disk may have ended it.
                 self._execute("ROLLBACK TO part")
                 self._read_tip()
             raise
         finally:
-            self._depth -= 1
             if self._connect().in_transaction:
                 self._execute("RELEASE part")
 
@@ -1033,13 +1362,7 @@ class Ledger:
             raise self._failure(TimeoutError())
         try:
             self._begin()
-            try:
-                yield
-            except BaseException:
-                if self._kept and self._connect().in_transaction:
-                    self._execute("ROLLBACK TO kept")
-                    self._commit()
-                raise
+            yield
             self._commit()
         except BaseException as error:
             self.close()
@@ -1047,7 +1370,7 @@ class Ledger:
                 raise self._failure(error) from error
             raise
         finally:
-            self._tip, self._kept, self._erased = None, False, False
+            self._tip, self._has_erased = None, False
             turn.release()
 
     def _begin(self) -> None:
@@ -1056,33 +1379,58 @@ class Ledger:
         self._connect().execute("BEGIN IMMEDIATE")
         self._tip = (0, genesis(self.key))
         if (version := self._query("PRAGMA data_version")) != self._ready_at:
-            self._memo = {}  # Someone else has written, and may have changed anything.
+            self._forget()  # Someone else has written, and may have changed anything.
             self._get_ready()
             self._ready_at = version
-        if tip := self._memo.get(("tip",)):
-            self._tip = tip
+        if self._committed_tip:
+            self._tip = self._committed_tip
         else:
             self._read_tip()
 
     def _commit(self) -> None:
         self._execute("COMMIT")
-        self._memo[("tip",)] = self._tip
-        if not self._erased:
-            return
-        try:  # Old bytes linger in the file's unused space and in the journal. Write both anew.
-            self._connect().execute("PRAGMA journal_size_limit = 0")
-            self._connect().execute("VACUUM")
-        except sqlite3.Error as error:
-            advice = "The erasure is on record, but old text may linger in the file: erase again."
+        self._committed_tip = self._tip
+        self._file_seen = self._look_at_file()
+        if self._has_erased:
+            self._wipe()
+        elif self._unwiped:
+            self._finish_wiping()
+
+    def _wipe(self) -> None:
+        """After an erasure, old bytes linger in unused space and in the journal. Write both anew.
+
+        The erasure's marker goes last, so if this is cut short, the next to open the store goes on.
+        """
+        connection, markers = self._connect(), self._unwiped
+        try:
+            connection.execute("PRAGMA journal_size_limit = 0")
+            connection.execute("VACUUM")
+            if connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                raise TimeoutError  # Another program has put the store in WAL mode, and reads it.
+            for marker in markers:
+                connection.execute(f"DROP TABLE IF EXISTS {marker}")
+        except (sqlite3.Error, TimeoutError) as error:
+            advice = "An erasure is on record, but old text may linger in the file: erase again."
             raise LedgerError(f"{self._failure(error)} {advice}") from error
         finally:
+            self._unwiped = []
             self.close()
+
+    def _finish_wiping(self) -> None:
+        if self._cannot_wipe:
+            return
+        try:
+            self._wipe()
+        except LedgerError as error:  # A full disk must not make the store unreadable as well.
+            self._cannot_wipe = True
+            warn(str(error))
 
     def _get_ready(self) -> None:
         """Create what is missing, and make sure that we hold this chain's key."""
         connection = self._connect()
         if not self._formatted():
             connection.execute(ENTRIES_TABLE)
+        if self._query("PRAGMA user_version") != [(FORMAT_VERSION,)]:
             connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         # Either end will do: damage to one entry should not stop every other session.
         ends = self.newest()
@@ -1092,13 +1440,36 @@ class Ledger:
                 trusted(first)
         for statement in INDEXES:
             connection.execute(statement)
-        if self._query(LACKS_UNFINISHED):
+        if not self._has_table("unfinished"):
             connection.execute(UNFINISHED_TABLE)
             connection.execute("CREATE INDEX with_topic ON unfinished(seq) WHERE topic IS NOT NULL")
             for entry in self.entries():
-                self._track(entry)
+                self._track_unfinished(entry)
+        if not self._has_table("pending"):
+            connection.execute(PENDING_TABLE)
+            query = f"SELECT DISTINCT session FROM entries WHERE {HAS_A_PHASE}"
+            for (session,) in self._query(query):
+                for entry in self.own_entries(session):
+                    self._track_pending(entry)
 
-    def _track(self, entry: Entry) -> None:
+    def _track_pending(self, entry: Entry) -> None:
+        """Bring the table of what may need a person up to date with one more entry."""
+        session, kind, execute = entry["session"], entry["kind"], self._execute
+        if session is None:
+            return
+        this_one = "session = ? AND seq = ?"
+        if kind in ("step", "intent", "close"):
+            execute("DELETE FROM pending WHERE session = ? AND kind != 'contradiction'", session)
+        if kind in ("step", "refusal", "settlement") and type(entry.get("intent")) is int:
+            execute(f"DELETE FROM pending WHERE {this_one}", session, entry["intent"])
+        if kind == "approval" and type(entry.get("approval")) is int:
+            renewal = entry["ts"], session, entry["approval"]
+            execute(f"UPDATE pending SET ts = ? WHERE {this_one}", *renewal)
+        if kind in PENDING_KINDS:
+            row = session, entry["seq"], kind, entry["action"], entry["ts"]
+            execute("REPLACE INTO pending VALUES (?, ?, ?, ?, ?)", *row)
+
+    def _track_unfinished(self, entry: Entry) -> None:
         """Bring the table of unfinished sessions up to date with one more entry."""
         seq, session, execute = entry["seq"], entry["session"], self._execute
         if session is None:
@@ -1117,10 +1488,10 @@ class Ledger:
         if "changed" in details and "intent" not in details and action not in definition["graph"]:
             return {"by": by} | details  # A program's own record, and no step of the workflow.
         details = {"by": by, "workflow": workflow} | details
-        if details["workflow"] == workflow and ("defined", workflow) not in self._memo:
+        if details["workflow"] == workflow and workflow not in self._defined:
             query = f"SELECT 1 FROM entries WHERE {INDEXED['definition']} = ? LIMIT 1"
             if self._execute(query, workflow):
-                self._memo[("defined", workflow)] = True
+                self._defined.add(workflow)
             else:
                 details["definition"] = definition
         return details
@@ -1142,7 +1513,7 @@ class Ledger:
         details = {name: value for name, value in details.items() if value is not None}
         fields = self._signed(action, details) | {
             "seq": last_seq + 1,
-            "ts": utc_now().isoformat(timespec="milliseconds"),
+            "ts": stamp(utc_now()),
             "session": session,
             "action": action,
             "inputs": dict(inputs),
@@ -1150,17 +1521,16 @@ class Ledger:
             "refusal_reason": refusal_reason,
             "prev": prev,
         }
-        if "hash" in fields or "fault" in fields or not well_formed(fields):
+        if FOUND_FIELDS & fields.keys() or not well_formed(fields):
             raise ValueError("An entry has a reserved field, or one of the wrong type.")
         body = canonical(fields)
         if len(body) > MAX_ENTRY_BYTES:
             raise LedgerError(f"An entry may take at most {MAX_ENTRY_BYTES:,} bytes.")
-        entry: Entry = fields | {"hash": chain_hash(prev, body, self.key)}
+        entry: Entry = fields | {"hash": chain_hash(prev, body, self.key), "kind": kind_of(fields)}
         row = entry["seq"], session, body, entry["hash"]
-        if self._execute("PRAGMA user_version") != [(FORMAT_VERSION,)]:
-            self._execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         self._execute("INSERT INTO entries VALUES (?, ?, ?, ?)", *row)
-        self._track(entry)
+        self._track_unfinished(entry)
+        self._track_pending(entry)
         self._tip = (entry["seq"], entry["hash"])
         return entry
 
@@ -1173,20 +1543,34 @@ class Ledger:
         """
         [(record_seq,)] = self._execute("SELECT ifnull(max(seq), 0) + 1 FROM entries")
         entries = [self._erasable(seq) for seq in sorted(set(seqs))]
-        for session in {entry["session"] for entry in entries} - {None}:
-            if has_open_intent(self.own_entries(session)):
-                raise LedgerError(f"Session {session} is running or in doubt. Settle it first.")
-        self._erased, self._memo, erases = True, {}, {}
+        self._check_nothing_rests_on({entry["seq"] for entry in entries})
+        self._forget()
+        self._has_erased = True
+        self._unwiped.append(f"unwiped_{os.urandom(8).hex()}")
+        self._execute(f"CREATE TABLE {self._unwiped[-1]}(marker)")
+        erases = {}
         for entry in entries:
             if "erased_by" not in entry and "erases" not in entry:
                 seq, blank = entry["seq"], blank_of(entry, record_seq)
                 self._execute("UPDATE entries SET body = ? WHERE seq = ?", canonical(blank), seq)
-                self._track(blank)
+                self._track_unfinished(blank)
                 erases[str(seq)] = blank_digest(blank, entry["hash"])
         if not erases:
             return None
         details.setdefault("by", self.signature.by if self.signature else os_user())
         return self.append(None, action, inputs, erases=erases, **details)
+
+    def _check_nothing_rests_on(self, seqs: set[int]) -> None:
+        """A repeat or a settlement needs the state, and an action that ends would write to it."""
+        for session in {e["session"] for e in self.pending() if e["kind"] != "request"}:
+            history = self.history(session)
+            if not any(entry["seq"] in seqs for entry in history):
+                continue
+            tally = tally_of(history)
+            if tally.running:
+                raise LedgerError(f"Session {session} is running. Wait until its action ends.")
+            if tally.doubt:
+                raise LedgerError(f"Session {session} is in doubt. Settle it first.")
 
     def _erasable(self, seq: int) -> Entry:
         if (entry := self.entry(seq)) is None:
@@ -1229,6 +1613,87 @@ class ExportedLedger(Ledger):
 
     def verify(self, anchors: Iterable[str] = ()) -> dict[str, Any]:
         return verify_file(self.path, anchors, self.key)
+
+
+# ---- Running actions ----------------------------------------------------------------------------
+#
+# While an action runs, its process locks an empty file beside the store. The system drops that lock
+# when the process dies, so a death is known at once. It is a lock on one open file, and not on the
+# process's every handle to it, so an action that copies the store's folder does not lose it.
+
+
+def lock_file_of(ledger: Ledger, intent: Entry) -> str:
+    return f"{ledger.real_path}-running-{intent['seq']}-{digest(intent['hash'], 8)}"
+
+
+def lock_or_raise(descriptor: int, only_to_look: bool = False) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if only_to_look else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+
+
+def is_alive(ledger: Ledger, intent: Entry) -> bool:
+    try:
+        with open(lock_file_of(ledger, intent), "rb", buffering=0) as file:
+            lock_or_raise(file.fileno(), only_to_look=True)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return True  # It is locked; or we cannot tell, and this is the safer answer.
+    return False
+
+
+def remove_lock_file(ledger: Ledger, intent: Entry) -> None:
+    with suppress(OSError):  # A file that is left behind is not locked, and so means nothing.
+        os.unlink(lock_file_of(ledger, intent))
+
+
+class RunningLock:
+    """Held from before an intent commits until after its outcome has."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.file: io.FileIO | None = None
+
+    def take(self, intent: Entry) -> None:
+        path = lock_file_of(self.ledger, intent)
+        try:
+            self.file = io.FileIO(path, "w", opener=partial(os.open, mode=0o600))
+            OPEN_LOCKS.add(self.file)
+            lock_or_raise(self.file.fileno())
+        except OSError as error:
+            raise LedgerError(f"Cannot lock {path}: {error.strerror}.") from error
+
+    def handed_on(self) -> "RunningLock":
+        """The same lock, for somebody else to release."""
+        other = RunningLock(self.ledger)
+        other.file, self.file = self.file, None
+        return other
+
+    def release(self) -> None:
+        if self.file:
+            OPEN_LOCKS.discard(self.file)
+            self.file.close()
+            with suppress(OSError):
+                os.unlink(self.file.name)
+
+
+OPEN_LOCKS: set[io.FileIO] = set()
+
+
+def close_inherited_locks() -> None:
+    """A forked child would keep its parent's actions looking alive after the parent has died."""
+    while OPEN_LOCKS:
+        OPEN_LOCKS.pop().close()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=close_inherited_locks)
 
 
 # ---- Showing text safely ------------------------------------------------------------------------
@@ -1318,9 +1783,10 @@ def verify_command(ledger: Ledger, options: Options) -> int:
         links, unit = links_to_verify(ledger, options.target)
         links_seen = with_progress(links, "verifying entry")
         result = verify_links(links_seen, unit, options.anchor, ledger.key)
-    except (LedgerError, OSError) as error:
+    except (LedgerError, OSError, MemoryError) as error:
+        cause = "there is too little memory to verify it" if type(error) is MemoryError else error
         result = verify_links([], "seq", [], None)
-        result["problems"] = [problem("unreadable", None, str(error))]
+        result["problems"] = [problem("unreadable", None, str(cause))]
     with suppress(BrokenPipeError):  # The exit code must still tell.
         if options.json:
             say_json(result)
@@ -1411,6 +1877,9 @@ def run_command_line(
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
     except (CommandError, LedgerError, OSError) as error:
         warn(f"{parser.prog}: {error}")
+        return 1
+    except MemoryError:
+        warn(f"{parser.prog}: There is too little memory to finish.")
         return 1
     return code
 

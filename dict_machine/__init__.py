@@ -3,7 +3,7 @@
     from dict_machine import START, Machine, run
 
     GRAPH = {START: ["write"], "write": ["write", "publish"], "publish": []}
-    run(Machine("blog-agent", GRAPH, [write, publish], irreversible={"publish"}))
+    run(Machine("blog-agent", GRAPH, [write, publish], final={"publish"}))
 
 The dict is the diagram. An action's signature is its schema, and its docstring is what the model
 reads. To follow one step, read gate.py and then rules.py.
@@ -11,11 +11,13 @@ reads. To follow one step, read gate.py and then rules.py.
 Part of coffee-agents. SPDX-License-Identifier: Apache-2.0
 """
 
+from dict_machine.actions import Output, ServiceError
 from dict_machine.commands.cli import run
 from dict_machine.errors import MachineError, Refusal
 from dict_machine.gate import Gate, Machine
 from dict_machine.inputs import Input
 from dict_machine.machine import Graph, Reply, State
+from dict_machine.serving.describe import harmless, read_only
 from ledger import (
     START,
     CommandError,
@@ -44,11 +46,15 @@ __all__ = [
     "Machine",
     "MachineError",
     "Options",
+    "Output",
     "Refusal",
     "Reply",
+    "ServiceError",
     "State",
     "add_command",
     "damaged",
+    "harmless",
+    "read_only",
     "run",
     "say",
     "summarize",

@@ -2,13 +2,14 @@
 
 import json
 import math
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from itertools import islice
 from typing import Any
 
-from ledger import printable, shorten
+from ledger import printable, shorten, warn
 
 MAX_INTEGER = 2**53 - 1  # beyond this, JavaScript clients round
 
@@ -28,6 +29,10 @@ class Refusal(Exception):
     @property
     def error(self) -> str:
         return str(self.fields["error"])
+
+
+class Cancelled(BaseException):
+    """Nobody wants this call any more. It is no Exception, so that no agent's code hides it."""
 
 
 def refusal(error: str, message: str, **fields: Any) -> Refusal:
@@ -62,6 +67,37 @@ def excerpt(value: object, depth: int = 3) -> Any:
     return value if isinstance(value, int | float | None) else f"({type(value).__name__})"
 
 
+def action_error(message: str, error_type: str) -> Refusal:
+    """The refusal for a fault in the agent's own code."""
+    return refusal("action_error", message, error_type=error_type, error_message=message)
+
+
+def place_of(error: BaseException) -> str:
+    """The file and line to look at: the deepest one that is the author's, and not a library's."""
+    from traceback import walk_tb
+
+    places = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
+    not_ours = [place for place in places if "dict_machine" not in place[0]]
+    libraries = os.path.dirname(os.__file__), "site-packages", "dist-packages", "<frozen"
+    own = [place for place in not_ours if not any(part in place[0] for part in libraries)]
+    file, line = (own or not_ours or places)[-1]
+    return f"{printable(os.path.basename(file))}:{line}"
+
+
+def crash(culprit: str, error: BaseException) -> Refusal:
+    """An exception's text may quote a password or a key, so only stderr gets it."""
+    from traceback import format_exception
+
+    frames = error.__traceback__
+    while frames and frames.tb_next and "dict_machine" in frames.tb_frame.f_code.co_filename:
+        frames = frames.tb_next  # A student should see their own line, and not ours.
+    with suppress(OSError, ValueError):  # With stderr closed, the crash must still be recorded.
+        for line in "".join(format_exception(type(error), error, frames)).splitlines():
+            warn(line)
+    kind = type(error).__name__
+    return action_error(f"{culprit} raised {kind} at {place_of(error)}.", kind)
+
+
 @contextmanager
 def agents_code(
     culprit: str, inputs: Collection[str] = (), passes: tuple[type[Exception], ...] = ()
@@ -69,7 +105,7 @@ def agents_code(
     """Run something that an agent's author wrote. Whatever it raises comes out as a Refusal."""
     try:
         yield
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, Cancelled):
         raise
     except passes:
         raise
@@ -81,6 +117,4 @@ def agents_code(
         details = {excerpt(str(no.about or "")) or only_input: reason}
         raise refusal("validation_failed", reason, reason=reason, details=details) from None
     except BaseException as error:  # sys.exit too: it must not end the server.
-        kind, text = type(error).__name__, shorten(printable(str(error)), 1000)
-        message = f"{culprit} raised {kind}: {text}"
-        raise refusal("action_error", message, error_type=kind, error_message=text) from None
+        raise crash(culprit, error) from None

@@ -1,68 +1,60 @@
-"""The gate: admit a step, perform it, record it. rules.py has the checks that it applies.
+"""The gate: admit a step, perform it, record it. Start at Gate.step.
 
-A plain step does all three in one transaction, so two rivals cannot both see an unpaid order. An
-effect puts its intent on disk first and runs with no lock held, so a crash cannot hide it.
+An action that only computes does all three in one transaction, so two rivals cannot both see an
+unpaid order. Any other puts its intent on disk first and runs with no lock on the store, so a
+crash cannot hide it.
 """
 
-import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import partial, wraps
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple
 
-from dict_machine.errors import Refusal, agents_code, excerpt, refusal
-from dict_machine.inputs import NAME_INPUT, Schema, checked_inputs, input_schemas, is_absent
-from dict_machine.locks import remove_lock, running
-from dict_machine.machine import Reply, State, Workflow, as_state
-from dict_machine.replies import (
-    GIVE_UP,
-    GIVE_UP_AT,
+from dict_machine.actions import Outcome, in_background, perform, ran_out_of_time, tries_to_record
+from dict_machine.approvals import awaiting_approval, check_decidable
+from dict_machine.callers import (
     Caller,
+    Place,
+    held_sessions,
+    meant_session,
+    named_session,
+    session_for_step,
+    session_of_retry,
+)
+from dict_machine.calls import Attempt, Call, check_key, read_step
+from dict_machine.doubt import check_at_rest, check_in_doubt, check_settlement
+from dict_machine.errors import Refusal, agents_code, refusal
+from dict_machine.inputs import NAME_INPUT, checked_inputs, input_schemas
+from dict_machine.machine import QUICK_KINDS, Reply, State, Workflow, as_state, for_a_client
+from dict_machine.records import (
+    lapse_of_approval,
+    record_ending,
+    record_intent,
+    record_outcome,
+    record_refusal,
+    record_request,
+    record_settlement,
+    write,
+)
+from dict_machine.replies import (
     accepted,
     answered_again,
-    left_behind_hint,
+    is_lost,
     not_recorded,
+    outcome_not_recorded,
+    outcome_reply,
     refused_reply,
-    resume_hint,
     session_in_full,
     session_missing,
     unfinished_sessions,
-    with_what_ran,
-    without_session,
+    with_a_way_on,
+    with_what_is_left_behind,
 )
-from dict_machine.rules import (
-    Attempt,
-    Call,
-    Outcome,
-    awaiting_approval,
-    call_of,
-    check_at_rest,
-    check_fork,
-    check_fork_point,
-    check_in_doubt,
-    check_key,
-    check_settlement,
-    check_step,
-    check_waiting,
-    owner_of_key,
-    perform,
-    read_step,
-    resumed,
-)
-from dict_machine.session import (
-    Session,
-    history_of,
-    load,
-    new_session,
-)
-from ledger import Entry, Ledger, LedgerError, brief, os_user
-
-MAX_REFUSED_INPUTS = 20_000  # bytes, beyond which nothing nested is recorded
-RECORD_TRIES = 3
-
-Decision = TypeVar("Decision", bound=Callable[..., Reply])
+from dict_machine.rules import check_fork, check_fork_point, check_step
+from dict_machine.session import Session, history_of, load, new_session
+from ledger import Ledger, LedgerError, RunningLock, os_user, warn
 
 
 class Machine(Workflow):
@@ -76,45 +68,30 @@ class Machine(Workflow):
             yield Gate(self, ledger)
 
 
-def by_a_person(decision: Decision) -> Decision:
-    """Make a decision one transaction of its own, which no tool can be part of."""
+class Terms(NamedTuple):
+    """What a server asks of one call."""
 
-    @wraps(decision)
-    def decide(gate: Any, *arguments: Any, **named: Any) -> Reply:
-        attempt = Attempt(decision.__name__, {})
-        try:
-            if gate.ledger.is_writing:
-                raise refusal("not_allowed", f"Only a person may {attempt.name}: a tool may not.")
-            gate.ran = []
-            with gate._writing():
-                return decision(gate, *arguments, **named)
-        except Refusal as refused:
-            return refused_reply(gate.caller, attempt.name, refused, None, None)
-        except LedgerError as error:
-            return not_recorded(gate.caller, attempt, error, [])
-
-    return cast(Decision, decide)
+    check_wanted: Callable[[], None] = lambda: None  # It raises if the call has been cancelled.
+    on_admitted: Callable[[], None] = lambda: None  # The cue to take other calls.
+    approval: int | None = None  # The call may run only on the yes to this request.
 
 
 class Gate:
-    """One caller's way into a machine. Its methods reply as the MCP tools do.
+    """One caller's way into a machine. Its methods reply as the MCP tools do."""
 
-    A call that names no session goes to `current`, the last one that this gate used.
-    """
-
-    def __init__(self, machine: Workflow, ledger: Ledger, current: str | None = None) -> None:
-        self.machine, self.ledger, self.caller = machine, ledger, Caller()
-        self.current = current
-        self.ran: list[Call] = []  # What may have acted on the world, in the call in hand.
-        self.on_announced: Callable[[], None] = lambda: None  # A server's cue to take other calls.
+    def __init__(self, machine: Workflow, ledger: Ledger, caller: Caller | None = None) -> None:
+        self.machine, self.ledger = machine, ledger
+        self.caller = caller or Caller()
+        self.terms = Terms()
 
     @property
     def current(self) -> str | None:
-        return self.caller.current
+        """The session that this caller used last."""
+        return self.caller.place.current
 
     @current.setter
     def current(self, session: str | None) -> None:
-        self.caller.current = session
+        self.caller.place = Place(session)
 
     # ---- One step --------------------------------------------------------------------------------
 
@@ -129,99 +106,123 @@ class Gate:
     ) -> Reply:
         """Take one action, if the graph allows it now."""
         names = {"session": session, "idempotency_key": idempotency_key}
-        attempt = self._in_session(read_step(self.machine, action, inputs, beside, **names))
+        attempt = read_step(self.machine, action, inputs, beside, **names)
         in_a_tool = self.ledger.is_writing
-        self.ran = self.ran if in_a_tool else []
+        lock = RunningLock(self.ledger)
         try:
-            with ExitStack() as held:
-                with self._writing():
-                    call = self._admit(attempt, in_a_tool)
-                    if not isinstance(call, Call):
-                        return call  # It is refused, waits for a person, or was answered before.
-                    if not call.is_effect:
-                        return self._record(call, self._perform(call))
-                    call = self._announce(call, held)
-                self.on_announced()
-                outcome = self._perform(call)  # The store is not locked meanwhile.
-                return self._record_effect(call, outcome)
+            with self._writing():
+                place = Session(self.machine)
+                try:
+                    place = session_for_step(self.machine, self.ledger, self.caller, attempt)
+                    place = session_of_retry(self.ledger, self.caller, place, attempt)
+                    if check_key(attempt) in place.used_keys:
+                        return self._answer_again(place, attempt)
+                    call = check_step(self.ledger, place, attempt)
+                    self._check_terms(call, in_a_tool)
+                except Refusal as refused:
+                    return self._refuse(place, attempt, refused)
+                if call.waits:
+                    return self._ask_a_person(call)
+                state = place.state
+                if call.kind in QUICK_KINDS:
+                    return self._record(call, perform(call, state))
+                call = self._announce(call, lock)
+            # The transaction has ended, so the intent is on disk and the store is free.
+            self.terms.on_admitted()
+            return self._perform_slowly(call, state, lock)
         except LedgerError as error:
-            return not_recorded(self.caller, attempt, error, self.ran)
+            return not_recorded(self.caller, attempt, error)
+        finally:
+            lock.release()
 
-    def _admit(self, attempt: Attempt, in_a_tool: bool) -> Call | Reply:
-        """The call to perform; or the reply, already recorded, if there is none."""
-        session = None
+    def _check_terms(self, call: Call, in_a_tool: bool) -> None:
+        self.terms.check_wanted()
+        if self.terms.approval not in (None, call.approval):
+            why = f"The session has moved on since request {self.terms.approval}, so nothing ran."
+            raise refusal("not_waiting", why)
+        # So a tool that fails can always be rolled back.
+        if in_a_tool and (call.kind not in QUICK_KINDS or call.waits or call.approval):
+            why = f"'{call.action}' is an effect, a read or needs approval, so no tool may take it."
+            raise refusal("invalid_transition", f"{why} Take it as a step of its own.")
+
+    def _answer_again(self, session: Session, attempt: Attempt) -> Reply:
+        self.caller.move_to(session)
+        seq = session.used_keys[str(check_key(attempt))]
+        return answered_again(self.caller, self.ledger, session, seq)
+
+    def _ask_a_person(self, call: Call) -> Reply:
+        request = record_request(self.ledger, call)
+        self.caller.move_to(call.session)
+        waits = awaiting_approval(request)
+        return refused_reply(self.caller, call.action, waits, call.session, request)
+
+    def _announce(self, call: Call, lock: RunningLock) -> Call:
+        if call.is_free_read:  # It moves nothing, so nothing need wait for it.
+            return call
+        intent = record_intent(self.ledger, call)
+        lock.take(intent)
+        self.caller.move_to(call.session)
+        return call._replace(intent=intent)
+
+    def _record(self, call: Call, outcome: Outcome) -> Reply:
+        ending = record_outcome(self.ledger, call, outcome)
+        self.caller.move_to(call.session)
+        return outcome_reply(self.caller, ending, outcome)
+
+    # ---- A step that is slow ---------------------------------------------------------------------
+
+    def _perform_slowly(self, call: Call, state: State, lock: RunningLock) -> Reply:
+        """The action has a thread of its own, so that its caller can stop waiting."""
+        timeout = self.machine.timeout
+        action = in_background(partial(perform, call, state))
+        outcome = None
         try:
-            session = self._find(attempt.session) or new_session(self.machine, self.ledger)
-            if key := check_key(attempt):
-                session = owner_of_key(self.ledger, session, attempt, key)
-                self.current = session.handle if session.last else self.current
-                if seq := session.keys.get(key):
-                    return answered_again(self.caller, self.ledger, session, seq)
-            call = check_step(self.ledger, session, attempt, key)
-            if call.is_effect and in_a_tool:
-                why = f"'{call.action}' is an effect, so it cannot run inside a transaction."
-                raise refusal("invalid_transition", f"{why} Take it as a step of its own.")
-        except Refusal as refused:
-            return self._refuse(session, attempt, refused)
-        if call.waits:
-            request = self._append(call, phase="request", idempotency_key=key)
-            waits = awaiting_approval(request)
-            return refused_reply(self.caller, call.action, waits, session, request)
-        return call
+            outcome = action.result(None if timeout is None else timeout.total_seconds())
+        except TimeoutError:
+            return self._record_slow(call, ran_out_of_time(call))
+        finally:
+            if outcome is None:  # It has run out of time, or somebody has pressed Ctrl-C.
+                action.add_done_callback(partial(self._record_unawaited, call, lock.handed_on()))
+        return self._record_slow(call, outcome)
 
-    def _announce(self, call: Call, held: ExitStack) -> Call:
-        """Append an effect's intent, and show that it is running for as long as `held` is open."""
-        if earlier_try := call.session.intent:
-            remove_lock(self.ledger, earlier_try)
-        intent = self._append(call, phase="intent", effect_key=call.effect_key, **call.marks)
-        held.enter_context(running(self.ledger, intent))
-        return call._replace(intent=intent["seq"])
-
-    def _perform(self, call: Call) -> Outcome:
-        if call.is_effect or call.irreversible or call.approval:
-            self.ran.append(call)
-        return perform(self.machine, call)
-
-    def _record_effect(self, call: Call, outcome: Outcome) -> Reply:
+    def _record_slow(self, call: Call, outcome: Outcome) -> Reply:
         """A known outcome is worth more than one try: the alternative is a doubt."""
         failures = []
-        for _ in range(RECORD_TRIES):
+        for kept in tries_to_record(call, outcome):
             try:
-                with self._writing():
-                    return self._record(resumed(self.ledger, call), outcome)
+                with self._transaction():
+                    return outcome_reply(self.caller, record_ending(self.ledger, call, kept), kept)
             except LedgerError as error:
                 failures.append(error)
-        known = "" if isinstance(outcome, Refusal) else f" It returned {brief(outcome, 1000)}."
-        raise LedgerError(f"{failures[0]}{known}")
+        return outcome_not_recorded(self.caller, call, outcome, failures[0])
 
-    def _record(self, call: Call, outcome: Outcome, **details: Any) -> Reply:
-        session = call.session
-        if isinstance(outcome, Refusal):
-            details |= {"intent": call.intent, "approval": call.approval}
-            reply = self._refuse(session, Attempt(call.action, call.inputs), outcome, **details)
-        else:
-            details |= session.record_of(outcome) | call.marks
-            is_last = self.machine.edges.get(call.action) == {}
-            self._append(call, topic=session.topic, finished=is_last or None, **details)
-            reply = accepted(self.caller, session)
-        if call.irreversible or call.approval:
-            self.ledger.keep()  # Not even a tool that goes on to fail may undo it.
-        return reply
+    def _record_unawaited(self, call: Call, lock: RunningLock, action: Any) -> None:
+        """The caller has gone on to other things, so this needs a connection of its own."""
+        try:
+            if action.exception() is None:
+                with closing(Ledger(self.ledger.path, self.ledger.key)) as ledger:
+                    gate = Gate(self.machine, ledger, self.caller)
+                    reply = gate._record_slow(call, action.result())
+                if reply["seq"] is None:
+                    warn(reply["message"])
+        finally:
+            lock.release()
 
     # ---- The other tools -------------------------------------------------------------------------
 
     def reset_session(self, /, session: str | None = None, **unknown: Any) -> Reply:
         """Start a new session. The old one stays on record."""
-        # It does not rest on the current session, so that it is a way out of a damaged one.
-        return self._try(Attempt("reset_session", unknown, session), self._reset)
+        attempt = Attempt("reset_session", unknown, session)
 
-    def _reset(self, attempt: Attempt, named: Session | None) -> Reply:
-        checked_inputs({"session": NAME_INPUT}, attempt.inputs)
-        old = named or self._last_used()
-        reply = self.begin("reset_session", {})
-        if old and (warning := left_behind_hint(old)):
-            reply["next_hint"] = f"{warning} Otherwise: {reply['next_hint']}"
-        return reply
+        # It does not rest on the current session, so that it is a way out of a damaged one.
+        def reset(named: Session) -> Reply:
+            checked_inputs({"session": NAME_INPUT}, unknown)
+            held = held_sessions(self.machine, self.ledger, self.caller)
+            left = [named] if named.handle else held[-1:]
+            self.caller.let_go(meant_session(self.machine, self.ledger, self.caller, attempt))
+            return with_what_is_left_behind(self.begin("reset_session", {}), left)
+
+        return self._try(attempt, reset)
 
     def fork_at(
         self, /, sequence_id: Any = None, session: str | None = None, **unknown: Any
@@ -230,52 +231,59 @@ class Gate:
         if sequence_id is None:
             sequence_id = unknown.pop("seq", None)
         attempt = Attempt("fork_at", {"sequence_id": sequence_id, **unknown}, session)
-        return self._try(self._in_session(attempt), self._fork)
 
-    def _fork(self, attempt: Attempt, session: Session | None) -> Reply:
-        schemas = {"sequence_id": {"type": "integer"}, "session": NAME_INPUT}
-        seq = checked_inputs(schemas, attempt.inputs)["sequence_id"]
-        if session:
-            check_at_rest(session)
-        handle = check_fork_point(self.ledger, session, seq)
-        return self.take_over(handle, "fork_at", {"sequence_id": seq}, at=seq)
+        def fork(old: Session) -> Reply:
+            schemas = {"sequence_id": {"type": "integer"}, "session": NAME_INPUT}
+            seq = checked_inputs(schemas, attempt.inputs)["sequence_id"]
+            if not old.handle:
+                old = self._session_with(seq)
+            check_at_rest(old)
+            check_fork_point(self.ledger, old, seq)
+            return self.take_over(old.handle, "fork_at", {"sequence_id": seq}, at=seq)
+
+        return self._try(attempt, fork, in_usual_session=True)
+
+    def _session_with(self, seq: int) -> Session:
+        entry = self.ledger.entry(seq)
+        if entry and entry["session"]:
+            session = load(self.machine, self.ledger, entry["session"])
+            if self.caller.may_see(session):
+                return session
+        raise refusal("unknown_sequence_id", f"No step has seq {seq}.")
 
     def get_session(self, /, session: str | None = None, **unknown: Any) -> Reply:
         """A session's state, next actions and recent history; or the newest unfinished ones."""
-        attempt = self._in_session(Attempt("get_session", unknown, session))
+        attempt = Attempt("get_session", unknown, session)
         try:
             try:
                 checked_inputs({"session": NAME_INPUT}, unknown)
-                if attempt.session is None:
+                name = meant_session(self.machine, self.ledger, self.caller, attempt)
+                if name is None:
                     return unfinished_sessions(self.caller, self.machine, self.ledger)
-                reply = session_in_full(self.caller, self.machine, self.ledger, attempt.session)
+                found, reply = session_in_full(self.caller, self.machine, self.ledger, name)
             except Refusal as refused:
-                return self._sessionless(attempt, refused, None)
+                reply = refused_reply(self.caller, attempt.name, refused, None, None)
+                return with_a_way_on(reply, self.caller, self.machine, self.ledger, attempt)
         except LedgerError as error:
-            return not_recorded(self.caller, attempt, error, [])
-        self.current = reply["session"]
+            return not_recorded(self.caller, attempt, error)
+        self.caller.move_to(found)
         return reply
 
     # ---- What an agent builds its own tools from -------------------------------------------------
 
     def use(self, tool: Callable[..., Reply], /, **given: Any) -> Reply:
-        """Call `tool(gate, ...)` in one transaction. If it raises, what can be is undone."""
+        """Call `tool(gate, ...)` in one transaction. If it raises, all that it wrote is undone."""
         schemas = input_schemas(tool)
         if "session" not in schemas:
             given.pop("session", None)  # Models are told to pass it to every call.
-        return self._try(Attempt(tool.__name__, given), partial(self._use, tool, schemas))
 
-    def _use(
-        self, tool: Callable[..., Reply], schemas: dict[str, Schema], attempt: Attempt, _: object
-    ) -> Reply:
-        inputs = checked_inputs(schemas, attempt.inputs)
-        try:
-            with agents_code(f"'{attempt.name}'", inputs, passes=(LedgerError,)), self._writing():
-                reply = as_state(tool(self, **inputs))
-        except Refusal as refused:
-            raise with_what_ran(refused, self.ran) from None
-        self.current = reply.get("session") or self.current
-        return reply
+        def call_it(_: Session) -> Reply:
+            inputs = checked_inputs(schemas, given)
+            with agents_code(f"'{tool.__name__}'", inputs, passes=(LedgerError,)), self._writing():
+                reply: Reply = for_a_client(as_state(tool(self, **inputs)))
+            return reply
+
+        return self._try(Attempt(tool.__name__, given), call_it)
 
     def begin(
         self,
@@ -286,9 +294,10 @@ class Gate:
     ) -> Reply:
         """Start a session, inside a tool. `state` is added to the machine's initial state."""
         with self._writing():
-            session = new_session(self.machine, self.ledger)
+            session = new_session(self.machine, self.ledger, self.caller.name)
             initial = as_state(self.machine.initial | (state or {}))
-            self._write(session, action, inputs, initial=initial, topic=topic)
+            write(self.ledger, session, action, inputs, initial=initial, topic=topic)
+            self.caller.move_to(session)
             return accepted(self.caller, session)
 
     def take_over(
@@ -300,31 +309,42 @@ class Gate:
             history = history_of(self.ledger, session)
             kept = [entry for entry in history if at is None or entry["seq"] <= at]
             check_fork(old, undone=history[len(kept) :])
-            new = new_session(self.machine, self.ledger)
+            new = new_session(self.machine, self.ledger, self.caller.name)
             new.add(kept)
-            self._write(old, "close_session", {}, continued_in=new.handle)
+            write(self.ledger, old, "close_session", {}, continued_in=new.handle)
             link = {"inherits": kept[-1]["seq"], "finished": new.finished or None}
-            self._write(new, action, inputs, topic=old.topic, **link)
+            write(self.ledger, new, action, inputs, topic=old.topic, **link)
+            new.withdrawn = old.withdrawn
+            self.caller.let_go(old.handle)
+            self.caller.move_to(new)
             return accepted(self.caller, new)
 
     # ---- What only a person may do ---------------------------------------------------------------
 
-    @by_a_person
     def approve(self, seq: int, *, by: str) -> Reply:
         """Let the call that request `seq` waits with be taken, once."""
-        session = check_waiting(self.machine, self.ledger, seq)
-        self._write(session, "approve", {}, phase="approval", approval=seq, **person(by))
-        return accepted(self.caller, session) | {"approval": seq}
 
-    @by_a_person
+        def say_yes(person: State) -> Reply:
+            session, _ = check_decidable(self.machine, self.ledger, seq, approves=True)
+            yes = {"phase": "approval", "approval": seq, "lapses": lapse_of_approval(session)}
+            write(self.ledger, session, "approve", {}, **yes, **person)
+            return accepted(self.caller, session) | {"approval": seq}
+
+        return self._decide("approve", by, say_yes)
+
     def reject(self, seq: int, *, by: str, reason: str | None = None) -> Reply:
-        """Turn that call down. The model is given the reason."""
-        session = check_waiting(self.machine, self.ledger, seq)
-        inputs = checked_inputs({"reason": {"type": "string", "default": None}}, {"reason": reason})
-        self._write(session, "reject", inputs, phase="rejection", approval=seq, **person(by))
-        return accepted(self.caller, session) | {"approval": seq}
+        """Turn that call down, or take back a yes that is not used. The model gets the reason."""
 
-    @by_a_person
+        def say_no(person: State) -> Reply:
+            session, _ = check_decidable(self.machine, self.ledger, seq, approves=False)
+            why = checked_inputs(
+                {"reason": {"type": "string", "default": None}}, {"reason": reason}
+            )
+            write(self.ledger, session, "reject", why, phase="rejection", approval=seq, **person)
+            return accepted(self.caller, session) | {"approval": seq}
+
+        return self._decide("reject", by, say_no)
+
     def settle(
         self,
         session: str,
@@ -338,114 +358,79 @@ class Gate:
 
         `intent` is the seq of the try that the person looked into, in case another has followed.
         """
-        doubted = load(self.machine, self.ledger, session)
-        attempt, update = check_in_doubt(doubted, intent), check_settlement(happened, changes)
-        signed = {"phase": "settlement", **person(by)}
-        remove_lock(self.ledger, attempt)
-        if happened:
-            return self._record(call_of(doubted, attempt), update, **signed)
-        self._write(doubted, "settle", {"happened": False}, intent=attempt["seq"], **signed)
-        return accepted(self.caller, doubted)
 
-    # ---- Reading and writing ---------------------------------------------------------------------
+        def say_what_happened(person: State) -> Reply:
+            doubted = load(self.machine, self.ledger, session)
+            doubt = check_in_doubt(doubted, intent)
+            update = check_settlement(happened, changes)
+            record_settlement(self.ledger, doubted, doubt, update if happened else None, **person)
+            return accepted(self.caller, doubted)
+
+        return self._decide("settle", by, say_what_happened)
+
+    def _decide(self, verb: str, by: str, decision: Callable[[State], Reply]) -> Reply:
+        """A decision is a transaction of its own, signed with a name and with the OS user."""
+        try:
+            if self.ledger.is_writing:
+                raise refusal("not_allowed", f"Only a person may {verb}: a tool may not.")
+            person = checked_inputs({"by": {"type": "string"}}, {"by": by}) | {"user": os_user()}
+            with self._transaction():
+                return decision(person)
+        except Refusal as refused:
+            return refused_reply(self.caller, verb, refused, None, None)
+        except LedgerError as error:
+            return not_recorded(self.caller, Attempt(verb, {}), error)
+
+    # ---- Transactions and refusals ---------------------------------------------------------------
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        """A transaction, in which each entry says who wrote it and under which rules."""
+        by = self.caller.name or self.machine.signature.by
+        if self.caller.client:
+            by += f" via {self.caller.client}"
+        with self.ledger.writing():
+            self.ledger.signature = self.machine.signature._replace(by=by)
+            yield
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        """A transaction, in which each entry says who wrote it and under which rules."""
-        before, signature = self.current, self.machine.signature
-        by = f"{signature.by} via {self.caller.client}" if self.caller.client else signature.by
+        """The transaction of a call. If it is undone, its caller is back where it was."""
+        before = self.caller.place
         try:
-            with self.ledger.writing():
-                self.ledger.signature = signature._replace(by=by)
+            with self._transaction():
+                self.terms.check_wanted()  # The wait for the store's lock may have been long.
                 yield
-        except BaseException:  # A session that began inside is gone, unless something ran in it.
-            if not self.ran:
-                self.current = before
-            elif not self.ran[-1].is_effect:  # During an effect, the caller may have moved on.
-                self.current = self.ran[-1].session.handle
+        except BaseException:
+            self.caller.place = before
             raise
 
-    def _try(self, attempt: Attempt, work: Callable[[Attempt, Session | None], Reply]) -> Reply:
+    def _try(
+        self, attempt: Attempt, work: Callable[[Session], Reply], in_usual_session: bool = False
+    ) -> Reply:
         """Do some work in one transaction. If it raises a Refusal, that is recorded instead."""
-        self.ran = self.ran if self.ledger.is_writing else []
         try:
             with self._writing():
-                session = None
+                session = Session(self.machine)
                 try:
-                    session = self._find(attempt.session)
-                    return work(attempt, session)
+                    if attempt.names_a_session or in_usual_session:
+                        name = meant_session(self.machine, self.ledger, self.caller, attempt)
+                        if name is not None:
+                            session = named_session(self.machine, self.ledger, self.caller, name)
+                    return work(session)
                 except Refusal as refused:
                     return self._refuse(session, attempt, refused)
         except LedgerError as error:
-            return not_recorded(self.caller, attempt, error, self.ran)
+            return not_recorded(self.caller, attempt, error)
 
-    def _in_session(self, attempt: Attempt) -> Attempt:
-        if not is_absent("session", attempt.session):
-            return attempt
-        return attempt._replace(session=None if self.caller.stateless else self.current)
-
-    def _find(self, name: object) -> Session | None:
-        if is_absent("session", name):
-            return None
-        session = load(self.machine, self.ledger, name)
-        self.current = session.handle
-        return session
-
-    def _last_used(self) -> Session | None:
-        with suppress(Refusal, LedgerError):
-            return load(self.machine, self.ledger, self.current)
-        return None
-
-    def _append(self, call: Call, **details: Any) -> Entry:
-        return self._write(call.session, call.action, call.inputs, **details)
-
-    def _write(
-        self, session: Session, action: str, inputs: Mapping[str, Any], **details: Any
-    ) -> Entry:
-        is_new = not session.last or "inherits" in details
-        if not session.last and "initial" not in details:
-            details |= {"initial": self.machine.initial, "unasked": True}
-        entry = self.ledger.append(session.handle, action, inputs, **details)
-        session.add([entry])
-        if is_new:
-            self.ledger.memo()[session.handle] = session
-            if not (entry["refused"] and self.caller.stateless):  # Its work is likely elsewhere.
-                self.current = session.handle
-        return entry
-
-    def _refuse(
-        self, session: Session | None, attempt: Attempt, refused: Refusal, **details: Any
-    ) -> Reply:
-        named_none = self.caller.stateless and session and not session.last
-        is_lost = named_none and refused.fields == {"error": "invalid_transition"}
-        if is_lost:
+    def _refuse(self, session: Session, attempt: Attempt, refused: Refusal) -> Reply:
+        has_lost_its_session = is_lost(self.caller, session, refused)
+        if has_lost_its_session:
             refused = session_missing(self.machine, attempt.name)
-        details |= {"refusal_reason": refused.error, "message": str(refused)}
-        if len(json.dumps(inputs := excerpt(attempt.inputs))) > MAX_REFUSED_INPUTS:
-            inputs = excerpt(attempt.inputs, depth=1)
-        if session is None:
-            entry = self.ledger.append(None, attempt.name, inputs, **details)
-            return self._sessionless(attempt, refused, entry)
-        inputs = {} if session.erased else inputs  # Or a slow agent could put the words back.
-        entry = self._write(session, attempt.name, inputs, **details)
-        reply = refused_reply(self.caller, attempt.name, refused, session, entry)
-        if is_lost and (hint := resume_hint(self.caller, attempt, self._last_used())):
-            reply["next_hint"] += f" {hint}"
-        return reply
-
-    def _sessionless(self, attempt: Attempt, refused: Refusal, entry: Entry | None) -> Reply:
-        reply = refused_reply(self.caller, attempt.name, refused, None, entry)
-        if refused.error == "unknown_session":
-            recent = self._last_used()
-            self.current = None if attempt.session == self.current else self.current
-            reply |= without_session(self.caller, self.machine, attempt, recent)
-        # With no session to count in, count those at the end of the ledger.
-        strays = [e for e in self.ledger.newest(GIVE_UP_AT) if e["refused"] and not e["session"]]
-        if entry and len(strays) == GIVE_UP_AT:
-            reply["next_hint"] = f"{GIVE_UP} {reply['next_hint']}"
-        return reply
-
-
-def person(by: str) -> Entry:
-    """Who decided, as they give their name, and the OS user that they did it as."""
-    return checked_inputs({"by": {"type": "string"}}, {"by": by}) | {"user": os_user()}
+        entry = record_refusal(self.ledger, session, attempt, refused)
+        if session.handle and not has_lost_its_session:
+            self.caller.move_to(session)
+            return refused_reply(self.caller, attempt.name, refused, session, entry)
+        shown = session if session.handle else None
+        reply = refused_reply(self.caller, attempt.name, refused, shown, entry)
+        return with_a_way_on(reply, self.caller, self.machine, self.ledger, attempt)

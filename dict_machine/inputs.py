@@ -8,11 +8,13 @@ import inspect
 import json
 import math
 import re
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
+from functools import partial
 from itertools import islice
-from types import NoneType, UnionType
+from types import NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from dict_machine.errors import MAX_INTEGER, MachineError, excerpt, invalid, nearest
@@ -22,6 +24,7 @@ Schema = dict[str, Any]
 
 MAX_TEXT = 100_000  # characters in one text input
 MAX_ITEMS = 1_000  # items in one list input
+MAX_DEPTH = 50  # levels of nesting, in a state or an input
 MAX_JSON_TEXT = 1_000_000  # characters in inputs that come as a JSON string
 
 # Gemini CLI, Cline, n8n, Letta and OpenHands add these to every call, by themselves.
@@ -29,6 +32,8 @@ CLIENT_KEYS = {"wait_for_previous", "task_progress", "toolCallId", "chatInput"}
 CLIENT_KEYS |= {"request_heartbeat", "inner_thoughts", "security_risk"}
 N8N_KEYS = {"sessionId", "action"}  # Without n8n's other keys beside them, these are mistakes.
 NAME_INPUT: Schema = {"type": "string", "default": None, "maxLength": 200}  # a session, or a key
+
+OWN_KEYWORDS = ("suggest", "nullable")  # What we note in a schema, and no client is shown.
 
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 BOUND_NAMES = {"string": ("minLength", "maxLength"), "array": ("minItems", "maxItems")}
@@ -72,12 +77,14 @@ def with_notes(schema: Schema, notes: Iterable[object]) -> Schema:
 
 
 def schema_of(annotation: Any) -> Schema:
+    if type(annotation).__name__ == "TypeAliasType":  # type Size = Literal["s", "m"]
+        return schema_of(annotation.__value__)
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return with_notes(schema_of(parts[0]), parts[1:])
     if origin in (Union, UnionType) and len(parts) == 2 and NoneType in parts:
         [kind] = [part for part in parts if part is not NoneType]
-        return schema_of(kind) | {"default": None}
+        return schema_of(kind) | {"default": None, "nullable": True}
     if origin is Literal and len(kinds := {type(part) for part in parts}) == 1:
         return schema_of(kinds.pop()) | {"enum": list(parts)}
     if origin is list and parts and (items := schema_of(parts[0]))["type"] != "array":
@@ -90,41 +97,73 @@ def schema_of(annotation: Any) -> Schema:
     )
 
 
+def signature_of(function: Callable[..., Any], follow_wrapped: bool = True) -> inspect.Signature:
+    """Its signature, even if an annotation names what is imported only for type checkers."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        lazily = Format.FORWARDREF
+        return inspect.signature(function, follow_wrapped=follow_wrapped, annotation_format=lazily)
+    return inspect.signature(function, follow_wrapped=follow_wrapped)
+
+
+def annotation_of(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
+    names = getattr(inspect.unwrap(function), "__globals__", {})
+    return get_type_hints(holder, names, include_extras=True)["it"]
+
+
+def check_nothing_is_bound(function: Any) -> None:
+    """The gate passes every input, with the inner function's defaults, over any that was bound."""
+    inner = signature_of(function).parameters
+    while function is not None:
+        outer = signature_of(function, follow_wrapped=False).parameters.values()
+        shared = [p for p in outer if p.name in inner and p.default is not p.empty]
+        rebinds = any(parameter.default != inner[parameter.name].default for parameter in shared)
+        if rebinds or isinstance(function, partial):
+            raise MachineError(
+                f"{getattr(function, '__name__', 'An action')} is a partial, or a wrapper with"
+                " other defaults, and what it binds would be lost. Write a `def` that calls it."
+            )
+        function = getattr(function, "__wrapped__", None)
+
+
+def parameter_schema(function: Callable[..., Any], parameter: inspect.Parameter) -> Schema:
+    where = f"The input '{parameter.name}' of '{function.__name__}'"
+    if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+        raise MachineError(f"{where} must be an ordinary named parameter.")
+    if parameter.annotation is parameter.empty:
+        raise MachineError(f"{where} needs a type, as in `{parameter.name}: str`.")
+    if isinstance(parameter.default, Input):
+        raise MachineError(f"{where} has Input as a default. Use Annotated[str, Input(...)].")
+    try:
+        schema = schema_of(annotation_of(function, parameter))
+        if parameter.default is not parameter.empty:
+            if parameter.default not in (None, "", []):
+                checked_value(schema, parameter.default)
+            schema["default"] = parameter.default
+    except NameError as error:
+        raise MachineError(f"{where} has an annotation that cannot be read: {error}.") from None
+    except TypeError as error:
+        raise MachineError(f"{where} {error}.") from None
+    except ValueError as error:
+        raise MachineError(f"{where} has a default that does not fit: it {error}.") from None
+    return schema
+
+
 def input_schemas(function: Callable[..., Any], hidden: Collection[str] = ()) -> dict[str, Schema]:
     """A schema for each parameter after the first. One with no "default" is required."""
     name = function.__name__
-    parameters = list(inspect.signature(function).parameters.values())
-    parameters = [parameter for parameter in parameters if parameter.name not in hidden]
+    parameters = [p for p in signature_of(function).parameters.values() if p.name not in hidden]
     if not parameters:
         raise MachineError(f"'{name}' must be a function that starts `def {name}(state`.")
-    try:
-        annotations = get_type_hints(function, include_extras=True)
-    except NameError as error:
-        raise MachineError(f"An annotation of '{name}' cannot be read: {error}.") from None
-    with suppress(TypeError):  # As it should be: the state's type is none of an input's.
-        schema_of(annotations.get(first := parameters[0].name))
-        raise MachineError(f"'{name}' gets the state first: write `def {name}(state, {first}`.")
-    schemas = {}
-    for parameter in parameters[1:]:
-        where = f"The input '{parameter.name}' of '{name}'"
-        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise MachineError(f"{where} must be an ordinary named parameter.")
-        if parameter.name not in annotations:
-            raise MachineError(f"{where} needs a type, as in `{parameter.name}: str`.")
-        if isinstance(parameter.default, Input):
-            raise MachineError(f"{where} has Input as a default. Use Annotated[str, Input(...)].")
-        try:
-            schema = schema_of(annotations[parameter.name])
-            if parameter.default is not parameter.empty:
-                if parameter.default not in (None, "", []):
-                    checked_value(schema, parameter.default)
-                schema["default"] = parameter.default
-        except TypeError as error:
-            raise MachineError(f"{where} {error}.") from None
-        except ValueError as error:
-            raise MachineError(f"{where} has a default that does not fit: it {error}.") from None
-        schemas[parameter.name] = schema
-    return schemas
+    first, *inputs = parameters
+    with suppress(TypeError, NameError):  # As it should be: the state's type is none of an input's.
+        schema_of(annotation_of(function, first))
+        raise MachineError(
+            f"'{name}' gets the state first: write `def {name}(state, {first.name}`."
+        )
+    return {parameter.name: parameter_schema(function, parameter) for parameter in inputs}
 
 
 def required_inputs(schemas: Mapping[str, Schema]) -> list[str]:
@@ -133,7 +172,7 @@ def required_inputs(schemas: Mapping[str, Schema]) -> list[str]:
 
 def shown_schemas(schemas: Mapping[str, Schema]) -> dict[str, Schema]:
     return {
-        name: {key: value for key, value in schema.items() if key != "suggest"}
+        name: {key: value for key, value in schema.items() if key not in OWN_KEYWORDS}
         for name, schema in schemas.items()
     }
 
@@ -186,7 +225,7 @@ def from_json(value: object, kind: type, what: str) -> Any:
         try:
             value = json.loads(value)
         except RecursionError:
-            raise ValueError("is nested too deeply") from None
+            raise ValueError(f"is nested more than {MAX_DEPTH} deep") from None
         except ValueError as error:
             raise ValueError(f"must be {what}, but is malformed JSON ({error})") from None
     if not isinstance(value, kind):
@@ -247,6 +286,21 @@ def is_absent(name: str, value: object) -> bool:
     return value in (None, "")
 
 
+def optional_value(name: str, schema: Schema, given: Mapping[str, Any]) -> Any:
+    """Models fill an unused input with null or "". But where that is a value, it was meant."""
+    value, default = given.get(name), schema["default"]
+    is_free_text = schema["type"] == "string" and "enum" not in schema
+    if name not in given:
+        return default
+    if value is None:
+        return None if "nullable" in schema else default
+    if default and is_free_text:
+        return "" if value == "" and not schema.get("minLength") else checked_value(schema, value)
+    if default and schema["type"] == "array":
+        return checked_value(schema, value)
+    return default if is_absent(name, value) else checked_value(schema, value)
+
+
 def advice_on(name: str, schemas: Mapping[str, Schema], owners: Mapping[str, str]) -> str:
     """What to do about an input that is not one. `owners` maps others' inputs to their actions."""
     if name not in owners and (misspelt := nearest(name, schemas)):
@@ -264,18 +318,18 @@ def checked_inputs(
     values, faults = {}, {}
     for name, schema in schemas.items():
         value = given.get(name)
-        if "default" in schema and is_absent(name, value):
-            values[name] = schema["default"]
-        elif value is None:
-            choices = ", ".join(map(str, schema.get("enum", [])))
-            faults[name] = (
-                f"is required for this action: one of {choices}." if choices else "is required."
-            )
-        else:
-            try:
+        try:
+            if "default" in schema:
+                values[name] = optional_value(name, schema, given)
+            elif value is not None:
                 values[name] = checked_value(schema, value)
-            except ValueError as error:
-                faults[name] = f"{error}; got {brief(excerpt(value))}."
+            elif "enum" in schema:
+                choices = ", ".join(map(str, schema["enum"]))
+                faults[name] = f"is required for this action: one of {choices}."
+            else:
+                faults[name] = "is required."
+        except ValueError as error:
+            faults[name] = f"{error}; got {brief(excerpt(value))}."
     ignored = CLIENT_KEYS | (N8N_KEYS if {"toolCallId", "chatInput"} & given.keys() else set())
     strays = (name for name in given if name not in schemas and name not in ignored)
     for name in islice((excerpt(str(name)) for name in strays if given[name] is not None), 20):

@@ -5,34 +5,27 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
+from dict_machine.actions import Outcome, returned_text
+from dict_machine.callers import Caller, held_sessions, usual_sessions
+from dict_machine.calls import Attempt, Call
+from dict_machine.doubt import attempt_of, can_repeat, in_doubt
 from dict_machine.errors import Refusal, agents_code, excerpt, refusal
 from dict_machine.inputs import example_inputs, shown_schemas
-from dict_machine.machine import Reply, Workflow, as_state
-from dict_machine.rules import Attempt, Call, can_repeat, in_doubt, ways_on, why_over
-from dict_machine.session import Session, history_of, observe, session_of, summary_of
-from ledger import START, Entry, Ledger, LedgerError, brief, printable, receipt_of
+from dict_machine.machine import EFFECT_KINDS, Reply, Workflow, as_state, for_a_client
+from dict_machine.records import Ending
+from dict_machine.rules import open_actions, ways_on, why_over
+from dict_machine.session import Session, history_of, session_of, unknown_session
+from ledger import START, Entry, Ledger, LedgerError, brief, printable, receipt_of, shorten
 
 SPELL_OUT_AT, GIVE_UP_AT = 3, 5  # refusals in a row
 GIVE_UP = "That is too many refusals in a row. Stop, and ask the user what to do."
+NO_SESSION = "get_session lists the unfinished sessions, and reset_session starts a new one."
 RECENT = 20  # entries, or sessions, that get_session shows
 MAX_QUOTED_INPUTS = 2000  # characters, in a call that a hint gives back
-
-
-class Caller:
-    """Who is at the gate, and what it remembers of them between calls."""
-
-    def __init__(self, client: str = "", stateless: bool = False, per_action: bool = False) -> None:
-        self.client = client  # The name that an MCP client declared.
-        self.stateless = stateless  # If so, `current` only informs hints, and is never acted on.
-        self.per_action = per_action  # Whether each action is a tool, in place of `step`.
-        self.current: str | None = None  # The session that it used last.
+MAX_OFFERS = 3  # sessions that a hint offers to a call that named none
 
 
 # ---- Hints ---------------------------------------------------------------------------------------
-
-
-def open_actions(ways: Mapping[str, Refusal | None]) -> list[str]:
-    return [action for action, refused in ways.items() if not refused]
 
 
 def valid_call(caller: Caller, action: str, inputs: Mapping[str, Any], session: str | None) -> str:
@@ -43,71 +36,82 @@ def valid_call(caller: Caller, action: str, inputs: Mapping[str, Any], session: 
 
 
 def example_call(caller: Caller, session: Session, action: str, handle: str | None) -> str:
-    inputs = example_inputs(session.machine.schemas[action], session.state)
+    inputs = example_inputs(session.machine.schemas[action], for_a_client(session.state))
     return valid_call(caller, action, inputs, handle)
 
 
-def settle_hint(session: str, repeatable: bool) -> str:
-    ask = f"tell the user, and stop: a person must find out what happened, and `settle {session}`."
+def doubt_hint(caller: Caller, session: str, repeatable: bool) -> str:
+    command = caller.command(f"settle {session} --happened")
+    ask = (
+        "tell the user, and stop. A person must find out what happened, and then run"
+        f" `{command}`, or the same with --not-happened."
+    )
     if repeatable:
-        return (
-            f"Repeat that same call in session {session}: it cannot act twice. If it fails, {ask}"
-        )
+        repeat = f"Repeat that same call in session {session}: it cannot act twice."
+        return f"{repeat} If it fails, {ask}"
     return f"Do not try again, in any session. Instead, {ask}"
 
 
+def waiting_hint(caller: Caller, session: Session, seq: int) -> str:
+    return (
+        f"Tell the user that request {seq} waits for a person, and stop. You cannot decide for"
+        f" them. They can approve it at a terminal with `{caller.command(f'approve {seq}')}`, or"
+        f' put reject for approve. Afterwards, repeat the same call in session "{session.handle}".'
+        " Any other step withdraws the request."
+    )
+
+
 def next_step_hint(caller: Caller, session: Session, allowed: list[str]) -> str:
-    if session.status == "running":
+    if session.running:
         return "Wait, then call get_session to see how it ended."
-    if session.status == "in_doubt":
-        return settle_hint(session.handle, can_repeat(session))
-    if reason := why_over(session):
+    if session.doubt:
+        # If its result could not be kept, a repeat would only return the same again.
+        is_worth_it = can_repeat(session) and "returned" not in (session.last or {})
+        return doubt_hint(caller, session.handle, is_worth_it)
+    reason = why_over(session)
+    if reason:
         return reason if session.topic else f"{reason} To start another, call reset_session."
-    if request := session.request:
-        return (
-            f"Tell the user that request {request['seq']} waits for a person to approve or reject"
-            " it, and stop. You cannot do that for them. Afterwards, repeat the same call in"
-            f' session "{session.handle}". Any other step withdraws the request.'
-        )
-    if not allowed:
+    if session.waiting:
+        return waiting_hint(caller, session, session.waiting["seq"])
+    if not allowed and session.machine.edges[session.position]:
         return "No action is open now. Tell the user, or go back with fork_at."
+    if not allowed:
+        return ""
+    actions, named = ", ".join(allowed), f'session "{session.handle}"'
+    if not session.handle:
+        return f"To begin a session, take one of: {actions}."
     if not caller.per_action:
-        return f'Call step with session "{session.handle}" and one of: {", ".join(allowed)}.'
-    named = f', with session "{session.handle}"' if caller.stateless else ""
-    return f"Next, call one of these tools{named}: {', '.join(allowed)}."
+        return f"Call step with {named} and one of: {actions}."
+    if caller.default == "none" or len(caller.place.held) > 1:
+        return f"Next, call one of these tools, with {named}: {actions}."
+    return f"Next, call one of these tools: {actions}."
 
 
 def hint_for(caller: Caller, session: Session, ways: Mapping[str, Refusal | None]) -> str:
-    allowed = open_actions(ways)
+    allowed = [action for action, refused in ways.items() if not refused]
     last, streak = session.last or {}, session.refusals_in_a_row
-    parts = [GIVE_UP] if streak >= GIVE_UP_AT and not session.running else []
-    if is_final := last.get("refusal_reason") in ("rejected", "already_done"):
+    must_accept_it = last.get("refusal_reason") in ("rejected", "already_done")
+    parts = [f"This call withdrew request {seq}, which will not run." for seq in session.withdrawn]
+    if streak >= GIVE_UP_AT and not session.running:
+        parts.append(GIVE_UP)
+    if must_accept_it:
         parts.append("Tell the user, and do not try to get round it. If they want something else:")
     parts.append(next_step_hint(caller, session, allowed))
+    if session.machine.free_reads:
+        parts.append(f"These are allowed at any time: {', '.join(session.machine.free_reads)}.")
     parts += [str(refused) for refused in ways.values() if refused]
-    for call, decision in session.decisions.items():
-        if decision["phase"] == "approval":
-            parts.append(f"A person has approved {excerpt(call)}: repeat that call.")
+    for request, _ in session.approved:
+        call = f"{session.machine.name_now(request['action'])} {brief(request['inputs'], 500)}"
+        parts.append(f"A person has approved {call}: repeat that call.")
     if allowed and streak and last.get("unasked"):
         parts.append(
             "No session was given, so this is a new one. To continue an earlier one, pass its"
             " session; get_session lists them."
         )
-    if streak >= SPELL_OUT_AT and allowed and session.status == "open" and not is_final:
+    if streak >= SPELL_OUT_AT and allowed and session.status == "open" and not must_accept_it:
         action = last["action"] if last["action"] in allowed else allowed[0]
         parts.append(example_call(caller, session, action, session.handle))
-    return " ".join(parts)
-
-
-def resume_hint(caller: Caller, attempt: Attempt, recent: Session | None) -> str:
-    """The caller's own call, in the session that it used last. It is offered, and never taken."""
-    if not recent or recent.status != "open" or attempt.name not in open_actions(ways_on(recent)):
-        return ""
-    guess = f'You last used session "{recent.handle}". If you meant that one, name it.'
-    inputs = excerpt(attempt.inputs)
-    if inputs == attempt.inputs and len(json.dumps(inputs)) <= MAX_QUOTED_INPUTS:
-        return f"{guess} {valid_call(caller, attempt.name, inputs, recent.handle)}"
-    return f"{guess} {example_call(caller, recent, attempt.name, recent.handle)}"
+    return " ".join(filter(None, parts))
 
 
 # ---- Replies -------------------------------------------------------------------------------------
@@ -115,26 +119,57 @@ def resume_hint(caller: Caller, attempt: Attempt, recent: Session | None) -> str
 
 def outlook(caller: Caller, session: Session | None, entry: Entry | None = None) -> Reply:
     """What every reply holds: which entry it is, and what can happen next."""
-    ways = ways_on(session) if session else {}
-    allowed = open_actions(ways)
-    schemas = session.machine.schemas if session else {}
-    lost = "get_session lists the unfinished sessions, and reset_session starts a new one."
-    reply = {
-        "session": session.handle if session else None,
-        "seq": entry["seq"] if entry else None,
-        "receipt": receipt_of(entry) if entry else None,
-        "valid_next_actions": allowed,
-        "next_action_schemas": {name: shown_schemas(schemas[name]) for name in allowed},
-        "next_hint": hint_for(caller, session, ways) if session else lost,
+    reply: Reply = {
+        "session": None,
+        "seq": entry and entry["seq"],
+        "receipt": entry and receipt_of(entry),
+        "valid_next_actions": [],
+        "next_action_schemas": {},
+        "next_hint": NO_SESSION,
     }
-    if session and session.status in ("running", "in_doubt", "waiting"):
+    if session is None:
+        return reply
+    ways, schemas = ways_on(session), session.machine.schemas
+    allowed = [action for action, refused in ways.items() if not refused]
+    reply["session"] = session.handle or None
+    reply["valid_next_actions"] = allowed
+    reply["next_action_schemas"] = {name: shown_schemas(schemas[name]) for name in allowed}
+    reply["next_hint"] = hint_for(caller, session, ways)
+    if session.status in ("running", "in_doubt", "waiting"):
         reply["status"] = session.status
+    if session.withdrawn:
+        reply["withdrew"] = list(session.withdrawn)
     return reply
 
 
-def accepted(caller: Caller, session: Session) -> Reply:
-    entry = session.last or {}
-    return {"action": entry["action"], "state": session.state} | outlook(caller, session, entry)
+def shown_state(session: Session) -> Any:
+    return for_a_client(session.machine.initial | session.recorded, sort_keys=True)
+
+
+def accepted(caller: Caller, session: Session, entry: Entry | None = None) -> Reply:
+    entry = entry or session.last or {}
+    step = {"action": entry["action"], "state": shown_state(session)}
+    return step | outlook(caller, session, entry)
+
+
+def refused_reply(
+    caller: Caller, name: str, refused: Refusal, session: Session | None, entry: Entry | None
+) -> Reply:
+    why = refused.fields | {"requested": name, "message": str(refused)}
+    return why | outlook(caller, session, entry)
+
+
+def outcome_reply(caller: Caller, ending: Ending, outcome: Outcome) -> Reply:
+    session, entry, refused = ending
+    if refused:
+        reply = refused_reply(caller, entry["action"], refused, session, entry)
+    else:
+        reply = accepted(caller, session, entry)
+    if outcome.output:
+        reply["output"] = for_a_client(outcome.output.value)
+    if outcome.output and outcome.output.blocks:
+        reply["output_blocks"] = outcome.output.blocks
+    return reply
 
 
 def answered_again(caller: Caller, ledger: Ledger, session: Session, seq: int) -> Reply:
@@ -147,14 +182,66 @@ def answered_again(caller: Caller, ledger: Ledger, session: Session, seq: int) -
     if session.status in ("running", "in_doubt"):  # What was open then is not now.
         now = outlook(caller, session, until_then[-1]) | {"replayed": True}
         now["next_hint"] = f"Nothing new was done. {now['next_hint']}"
+    if "output" in until_then[-1]:
+        now["next_hint"] = f"{now['next_hint']} That step's output was not kept."
     return accepted(caller, session_of(session.machine, until_then)) | now
 
 
-def refused_reply(
-    caller: Caller, name: str, refused: Refusal, session: Session | None, entry: Entry | None
-) -> Reply:
-    why = refused.fields | {"requested": name, "message": str(refused)}
-    return why | outlook(caller, session, entry)
+def with_what_is_left_behind(reply: Reply, left: list[Session]) -> Reply:
+    """What a model must know of the session that it has just left for a new one."""
+    for old in left:
+        effect = old.running or old.doubt
+        if effect:
+            warning = f"""'{effect["action"]}' may have acted in session "{old.handle}"."""
+            warning += " Do not do it again here."
+        elif old.topic and old.status == "open":
+            warning = (
+                f"This new session is not about {brief(old.topic)}, and nothing in it counts for"
+                f' that. That work is still open in session "{old.handle}": go on there or, to'
+                " start it again, call fork_at with that session and the first seq that"
+                " get_session shows for it."
+            )
+        else:
+            continue
+        reply["next_hint"] = f"{warning} Otherwise: {reply['next_hint']}"
+    return reply
+
+
+# ---- When the ledger fails -----------------------------------------------------------------------
+
+
+def not_recorded(caller: Caller, attempt: Attempt, error: LedgerError) -> Reply:
+    refused = refusal("ledger_error", printable(str(error)))
+    hint = (
+        "Tell the user. Once the cause is mended, get_session shows what was recorded. Then the"
+        " same call can be made again."
+    )
+    facts = {"session": excerpt(attempt.session), "next_hint": hint}
+    return refused_reply(caller, attempt.name, refused, None, None) | facts
+
+
+def outcome_not_recorded(caller: Caller, call: Call, outcome: Outcome, error: LedgerError) -> Reply:
+    """The action has run, so the reply must say all that the ledger could not."""
+    handle = call.session.handle or None
+    if not (call.intent and call.kind in EFFECT_KINDS):
+        return not_recorded(caller, Attempt(call.action, call.inputs, handle), error)
+    cause = f"How it ended could not be recorded: {printable(str(error))}"
+    returned = returned_text(outcome)
+    if returned:
+        cause += f" It returned {shorten(returned, 1000)}."
+    refused = in_doubt(attempt_of(call.session, call.intent), cause)
+    hint = doubt_hint(caller, call.session.handle, repeatable=False)
+    facts = {"session": handle, "status": "in_doubt", "next_hint": hint}
+    return refused_reply(caller, call.action, refused, None, None) | facts
+
+
+# ---- When a call has no session, or a wrong one --------------------------------------------------
+
+
+def is_lost(caller: Caller, session: Session, refused: Refusal) -> bool:
+    """Whether a step was out of order only because it came without its session."""
+    is_new = bool(session.handle) and not session.last
+    return caller.default == "none" and is_new and refused.fields == {"error": "invalid_transition"}
 
 
 def session_missing(machine: Workflow, action: str) -> Refusal:
@@ -163,93 +250,94 @@ def session_missing(machine: Workflow, action: str) -> Refusal:
     return refusal("invalid_transition", f"{message}; only {firsts} can begin without one.")
 
 
-def left_behind_hint(old: Session) -> str | None:
-    """What a model must know of the session that it has just left for a new one."""
-    if old.intent and old.status in ("running", "in_doubt"):
-        action = old.intent["action"]
-        return f"""'{action}' may have acted in session "{old.handle}". Do not do it again here."""
-    if not (old.topic and old.status == "open"):
-        return None
-    return (
-        f"This new session is not about {brief(old.topic)}, and nothing in it counts for that."
-        f' That work is still open in session "{old.handle}": go on there or, to start it again,'
-        " call fork_at with that session and the first seq that get_session shows for it."
-    )
+def offers_for(caller: Caller, attempt: Attempt, held: list[Session]) -> list[str]:
+    """The caller's own call, in each of its sessions that allows it. None is taken for it."""
+    offers = []
+    for session in held:
+        if attempt.name not in open_actions(session):
+            continue
+        inputs = excerpt(attempt.inputs)
+        if inputs == attempt.inputs and len(json.dumps(inputs)) <= MAX_QUOTED_INPUTS:
+            call = valid_call(caller, attempt.name, inputs, session.handle)
+        else:
+            call = example_call(caller, session, attempt.name, session.handle)
+        state = brief(shown_state(session), 200)
+        offers.append(f'If you meant session "{session.handle}", with {state}, name it. {call}')
+    return offers[-MAX_OFFERS:]
 
 
-def without_session(
-    caller: Caller, machine: Workflow, attempt: Attempt, recent: Session | None
+def with_a_way_on(
+    reply: Reply, caller: Caller, machine: Workflow, ledger: Ledger, attempt: Attempt
 ) -> Reply:
-    """The way on from an unknown session: to go where a call that names none would go."""
-    default = recent if recent and not caller.stateless else Session(machine, "")
-    ahead = outlook(caller, default)
-    allowed = ahead["valid_next_actions"]
-    goal = f"go on in session {default.handle}" if default.last else "begin"
-    hint = (
-        f"Never make a session up; get_session lists the real ones. To {goal}, leave session out."
-    )
-    if caller.stateless and attempt.name not in allowed:
-        hint += f" {resume_hint(caller, attempt, recent)}".rstrip()
-    if not allowed:
-        hint += f" {ahead['next_hint']}"
-    elif "A valid call" not in hint:
-        action = attempt.name if attempt.name in allowed else allowed[0]
-        hint += f" {example_call(caller, default, action, None)}"
-    offered = {name: ahead[name] for name in ("valid_next_actions", "next_action_schemas")}
-    return offered | {"next_hint": hint}
+    """Add a call that works to the refusal of a call that found no session of its own."""
+    parts = [reply["next_hint"]]
+    if reply["error"] in ("unknown_session", "session_required", "invalid_transition"):
+        if not attempt.names_a_session and reply["error"] == "unknown_session":
+            caller.let_go(caller.place.current)  # The store has been moved or restored.
+        held = held_sessions(machine, ledger, caller)
+        usual = usual_sessions(machine, ledger, caller)
+        default = next((s for s in held if [s.handle] == usual), Session(machine))
+        ahead = outlook(caller, default)
+        allowed = ahead["valid_next_actions"]
+        if reply["error"] == "unknown_session":
+            parts = ["Never make a session up; get_session lists the real ones."]
+        if reply["error"] == "session_required":
+            parts = ["Pass the session that you were given; get_session shows each."]
+        offers = offers_for(caller, attempt, held)
+        if allowed and not offers and (default.handle or not usual):
+            reply |= {name: ahead[name] for name in ("valid_next_actions", "next_action_schemas")}
+            goal = f"go on in session {default.handle}" if default.handle else "begin"
+            action = attempt.name if attempt.name in allowed else allowed[0]
+            offers = [f"To {goal}, leave session out.", example_call(caller, default, action, None)]
+        parts += offers
+    if reply["seq"]:  # With no session to count in, count the refusals at the end of the ledger.
+        strays = [e for e in ledger.newest(GIVE_UP_AT) if e["refused"] and not e["session"]]
+        if len(strays) == GIVE_UP_AT:
+            parts.insert(0, GIVE_UP)
+    return reply | {"next_hint": " ".join(parts)}
 
 
-def with_what_ran(refused: Refusal, ran: list[Call]) -> Refusal:
-    """A tool's refusal, which must not read as if the irreversible had not been tried."""
-    tried = [f"'{call.action}' ran in session {call.session.handle}" for call in ran]
-    warning = f" Before that, {' and '.join(tried)}. That is not undone." if ran else ""
-    return refusal(message=f"{refused}{warning}", **refused.fields)
+# ---- get_session ---------------------------------------------------------------------------------
 
 
-def not_recorded(caller: Caller, attempt: Attempt, error: LedgerError, ran: list[Call]) -> Reply:
-    """The reply when the ledger fails. `ran` holds the calls that may have acted meanwhile."""
-    message = printable(str(error))
-    session = ran[-1].session.handle if ran else excerpt(attempt.session)
-    hint = "Once the cause is mended, get_session shows what was recorded."
-    if ran and (call := ran[-1]).intent and call.irreversible:
-        cause = f"How it ended could not be recorded: {message}"
-        refused = in_doubt(call.intent, call.action, call.inputs, cause)
-        facts = {"status": "in_doubt", "next_hint": settle_hint(session, bool(call.effect_key))}
-    elif ran:
-        names = ", ".join(f"'{call.action}'" for call in ran)
-        refused = refusal("ledger_error", f"{message} But {names} has run, and may have acted.")
-        facts = {"next_hint": f"Tell the user, and ask before you try again. {hint}"}
-    else:
-        refused = refusal("ledger_error", message)
-        facts = {"next_hint": f"Tell the user. {hint} Then the same call can be made again."}
-    return refused_reply(caller, attempt.name, refused, None, None) | facts | {"session": session}
-
-
-def history_item(entry: Entry) -> Reply:
+def history_item(entry: Entry) -> Any:
     names = "seq", "ts", "action", "inputs", "phase", "refused", "refusal_reason", "message"
-    return {name: entry[name] for name in names if name in entry}
+    return for_a_client({name: entry[name] for name in names if name in entry})
 
 
-def session_in_full(caller: Caller, machine: Workflow, ledger: Ledger, name: object) -> Reply:
+def seen_by(
+    caller: Caller, machine: Workflow, ledger: Ledger, name: object
+) -> tuple[Session, list[Entry]]:
     history = history_of(ledger, name)
-    session = observe(machine, ledger, history)
-    reply: Reply = {"status": session.status, "state": session.state}
+    session = session_of(machine, history)
+    if not caller.may_see(session):
+        raise unknown_session(name)
+    return session, history
+
+
+def session_in_full(
+    caller: Caller, machine: Workflow, ledger: Ledger, name: object
+) -> tuple[Session, Reply]:
+    session, history = seen_by(caller, machine, ledger, name)
+    session.withdrawn = []  # Looking withdraws nothing.
+    reply: Reply = {"status": session.status, "state": shown_state(session)}
     if machine.on_topic and session.topic and not session.erased:
         with agents_code("on_topic", ["session"], passes=(LedgerError,)):
-            reply |= as_state(machine.on_topic(ledger, session.topic))
-    if session.intent and session.status in ("running", "in_doubt"):
-        reply["attempt"] = {field: session.intent[field] for field in ("seq", "action", "inputs")}
-    if session.request and session.status == "waiting":
-        reply["approval"] = session.request["seq"]
+            reply |= for_a_client(as_state(machine.on_topic(ledger, session.topic)))
+    effect = session.running or session.doubt
+    if effect:
+        reply["attempt"] = attempt_of(session, effect)
+    if session.waiting:
+        reply["approval"] = session.waiting["seq"]
     recent = [history_item(entry) for entry in history[-RECENT:]]
     reply |= outlook(caller, session, session.last)
-    return reply | {"history": recent, "earlier_entries": len(history) - len(recent)}
+    return session, reply | {"history": recent, "earlier_entries": len(history) - len(recent)}
 
 
 def unfinished_sessions(caller: Caller, machine: Workflow, ledger: Ledger) -> Reply:
-    last_entries = islice(ledger.unfinished(newest=True), RECENT)
+    last_entries = islice(ledger.unfinished(newest=True, owner=caller.name), RECENT)
     histories = filter(None, (ledger.history(entry["session"]) for entry in last_entries))
-    sessions = [excerpt(summary_of(machine, ledger, history), depth=4) for history in histories]
+    summaries = [session_of(machine, history).summary() for history in histories]
     hint = "Pass one of these sessions to continue it, or take a first action with none."
-    first = outlook(caller, Session(machine, ""))
-    return {"sessions": sessions} | first | {"session": None, "next_hint": hint}
+    listed = {"sessions": [excerpt(summary, depth=4) for summary in summaries]}
+    return listed | outlook(caller, Session(machine)) | {"next_hint": hint}

@@ -11,12 +11,17 @@ from typing import Any
 
 from ledger import DIM, RED, YELLOW, Entry, brief, damaged, fault_text, printable, say, shorten
 
-PHASE_MARKS = {
+KIND_MARKS = {  # Any other kind of entry is "ok".
+    "refusal": "REFUSED",
     "request": "ASKED",
     "approval": "decided",
     "rejection": "decided",
     "intent": "intent",
+    "doubt": "DOUBT",
     "settlement": "settled",
+    "late": "late",
+    "contradiction": "DOUBT",
+    "read": "read",
 }
 # Python calls these fillers and variation selectors printable, but they show as nothing.
 BLANK = re.compile(
@@ -42,7 +47,7 @@ def phase_text(entry: Entry) -> str:
     """What a person or an effect did, and who it was."""
     phase, by = entry.get("phase"), entry.get("by")
     if phase == "settlement":
-        fate = "happened" if "changed" in entry else "did not happen"
+        fate = "happened" if entry["kind"] == "step" or "happened" in entry else "did not happen"
         return f"settled by {by}: seq {entry.get('intent')} {fate}"
     again = f", as a repeat of seq {entry['intent']}" if "intent" in entry else ""
     return {
@@ -50,6 +55,7 @@ def phase_text(entry: Entry) -> str:
         "approval": f"request {entry.get('approval')} approved by {by}",
         "rejection": f"request {entry.get('approval')} rejected by {by}",
         "intent": f"begun by {by}{again}",
+        "late": str(entry.get("message")),
     }.get(str(phase), "")
 
 
@@ -61,7 +67,7 @@ def outcome_text(entry: Entry, width: int = 60) -> str:
         return f"{len(entry['erases'])} entries erased by {entry.get('by')}"
     if entry["refused"]:
         return f"{entry.get('refusal_reason')}: {shorten(entry.get('message') or '', 4 * width)}"
-    if "continued_in" in entry:
+    if entry["kind"] == "close":
         return f"continued in {entry['continued_in']}"
     if "inherits" in entry:
         return f"goes on from seq {entry['inherits']}"
@@ -70,16 +76,17 @@ def outcome_text(entry: Entry, width: int = 60) -> str:
         for field, sign in (("changed", "="), ("appended", "+="))
         for name, value in (entry.get(field) or {}).items()
     )
-    return "; ".join(filter(None, [phase_text(entry), changes]))
+    output = entry.get("output")
+    size = f"an output of {output.get('size')} bytes" if isinstance(output, dict) else ""
+    return "; ".join(filter(None, [phase_text(entry), changes, size]))
 
 
 def verdict(entry: Entry) -> str:
     if damaged(entry):
         return "DAMAGED"
-    if entry["refused"]:
-        ran_into_doubt = entry.get("refusal_reason") == "in_doubt" and "intent" in entry
-        return "DOUBT" if ran_into_doubt else "REFUSED"
-    return PHASE_MARKS.get(str(entry.get("phase")), "ok")
+    if entry.get("phase") == "settlement":  # If it happened, it is a step too.
+        return "settled"
+    return KIND_MARKS.get(entry["kind"], "ok")
 
 
 def say_entry(entry: Entry, *columns: str, outcome_below: bool = False) -> None:

@@ -15,8 +15,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
-from dict_machine import START, Input, Machine, Refusal, State, run
-from ledger import CommandError, Ledger, Options, add_command
+from dict_machine import (
+    START,
+    CommandError,
+    Input,
+    Ledger,
+    Machine,
+    Options,
+    Refusal,
+    State,
+    add_command,
+    run,
+)
 
 GRAPH = {
     START: ["look_up"],
@@ -30,7 +40,7 @@ ORDERS = {"A-1": 40.00, "A-2": 250.00, "A-3": 99.50}  # What each customer paid.
 
 def look_up(case: State, order_id: Annotated[str, "such as A-1"]) -> State:
     """Find an order, and what was paid for it."""
-    order_id = order_id.strip().upper()  # One spelling for each order, since `once` compares them.
+    order_id = order_id.strip().upper()
     if order_id not in ORDERS:
         raise Refusal(f"There is no such order. The orders are {', '.join(ORDERS)}.")
     return {"stage": "found", "order_id": order_id, "paid": ORDERS[order_id]}
@@ -38,16 +48,19 @@ def look_up(case: State, order_id: Annotated[str, "such as A-1"]) -> State:
 
 def refund(
     case: State,
+    order_id: Annotated[str, Input("the order that was looked up", suggest="order_id")],
     amount: Annotated[float, Input("at most what was paid", minimum=0.01, suggest="paid")],
     *,
     effect_key: str,  # From the gate, not the model. It is the same for every try of this step.
 ) -> State:
     """Send money back. An order gets one refund, whole or in part."""
     # A Refusal is our word that nothing happened, so each comes before the bank is called.
+    if order_id.strip().upper() != case["order_id"]:
+        raise Refusal(f"This session has looked up {case['order_id']}.", about="order_id")
     if round(amount, 2) != amount:
-        raise Refusal(f"{amount} is not a whole number of cents.")
+        raise Refusal(f"{amount} is not a whole number of cents.", about="amount")
     if amount > case["paid"]:
-        raise Refusal(f"{amount:.2f} is too much. The customer paid {case['paid']:.2f}.")
+        raise Refusal(f"{amount:.2f} is too much. The customer paid {case['paid']:.2f}.", "amount")
     refund_id = bank_refund(case["order_id"], amount, key=effect_key)
     return {"stage": "refunded", "refund_id": refund_id}
 
@@ -66,9 +79,7 @@ MACHINE = Machine(
     "refund-agent",
     GRAPH,
     [look_up, refund, deny],
-    effects={"refund"},  # It touches the world, so its intent goes on disk before it runs.
-    irreversible={"refund"},  # If it is cut short, it is in doubt until somebody knows.
-    once={"refund": "order_id"},  # No other session can refund the same order.
+    once={"refund": "order_id"},  # This makes it an effect, taken at most once for each order.
     approvals={"refund": is_large},
     description="Handle a request for a refund: look up the order, then refund it or deny it.",
 )
@@ -141,7 +152,7 @@ def crash_and_recover(home: Path) -> int:
     bank = home / "bank.log"
     with serve(home, bank, delay=60) as server:
         session = step(server, None, "look_up", order_id="A-1")
-        send(server, session, "refund", amount=40)
+        send(server, session, "refund", order_id="A-1", amount=40)
         wait_for_payment(bank)
         server.kill()
     print("  The bank has paid, and has not answered yet. The server is KILLED.")
@@ -150,11 +161,23 @@ def crash_and_recover(home: Path) -> int:
         print("\nA new server knows that the money may have moved:")
         step(server, session, "deny", reason="It did not work.")
         print("\nThe same call is safe to repeat, because the bank gets the same key:")
-        step(server, session, "refund", amount=40)
+        step(server, session, "refund", order_id="A-1", amount=40)
         print("\nAnother session cannot refund that order again:")
-        step(server, step(server, None, "look_up", order_id="A-1"), "refund", amount=40)
+        step(
+            server,
+            step(server, None, "look_up", order_id="A-1"),
+            "refund",
+            order_id="A-1",
+            amount=40,
+        )
         print("\nAnd a refund over 100 waits for a person:")
-        step(server, step(server, None, "look_up", order_id="A-2"), "refund", amount=250)
+        step(
+            server,
+            step(server, None, "look_up", order_id="A-2"),
+            "refund",
+            order_id="A-2",
+            amount=250,
+        )
 
     print("\nWhat the ledger recorded of the first session:", flush=True)
     agent = [sys.executable, __file__, "--home", str(home)]

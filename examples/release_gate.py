@@ -27,8 +27,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Annotated
 
-from dict_machine import START, Gate, Graph, Input, Machine, Refusal, Reply, State, run
-from ledger import Ledger, Options, add_command
+from dict_machine import (
+    START,
+    Gate,
+    Graph,
+    Input,
+    Ledger,
+    Machine,
+    Options,
+    Refusal,
+    Reply,
+    State,
+    add_command,
+    run,
+)
 
 
 def tests_passed(release: State) -> bool:
@@ -89,7 +101,7 @@ MACHINE = Machine(
     "release-gate",
     GRAPH,
     [run_tests, tag, abandon],
-    effects={"run_tests", "tag"},
+    reads={"run_tests"},
     irreversible={"tag"},
     approvals={"tag": True},
     description="Release a version: have its tests run, then tag the commit that passed them.",

@@ -33,7 +33,7 @@ from dict_machine.commands.viewer import (
     watch_command,
 )
 from dict_machine.errors import MachineError
-from dict_machine.machine import Reply, Workflow
+from dict_machine.machine import EFFECT_KINDS, Reply, Workflow
 from dict_machine.serving.describe import (
     GATE_TOOLS,
     VERSION,
@@ -115,11 +115,9 @@ def is_loopback(host: str) -> bool:
 
 
 def check_action_tools(agent: Agent) -> None:
-    for action, schemas in agent.machine.schemas.items():
+    for action in agent.machine.actions:
         if action in GATE_TOOLS or action in agent.tools:
             raise CommandError(f"The action '{action}' cannot be a tool: one has that name.")
-        if "session" in schemas:
-            raise CommandError(f"The action '{action}' cannot be a tool: it has a `session` input.")
 
 
 def serve_command(agent: Agent, ledger: Ledger, options: Options) -> None:
@@ -139,8 +137,10 @@ def serve_command(agent: Agent, ledger: Ledger, options: Options) -> None:
         if on_stdio:
             serve_stdio(server, workers)
         else:
-            streams = bool(agent.machine.effects)
-            serve_http(server, options.host, options.port, token, options.allow_host, streams)
+            streams = bool(agent.machine.actions_of("read", *EFFECT_KINDS))
+            serve_http(
+                server, workers, options.host, options.port, token, options.allow_host, streams
+            )
 
 
 def render_command(machine: Workflow, ledger: Ledger, options: Options) -> None:

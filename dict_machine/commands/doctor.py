@@ -2,48 +2,19 @@
 
 import inspect
 import os
-import re
-import sys
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dict_machine.commands.practice import with_client
 from dict_machine.commands.viewer import missing_text
-from dict_machine.errors import nearest
-from dict_machine.machine import Guard, Workflow, as_state
+from dict_machine.errors import Cancelled, Refusal
+from dict_machine.machine import as_state
+from dict_machine.once import check_not_renamed
 from dict_machine.serving.describe import Agent
-from ledger import GREEN, RED, YELLOW, CommandError, Ledger, LedgerError, Options, say, trusted
+from ledger import GREEN, RED, CommandError, Ledger, LedgerError, Options, say, trusted
 
 ROOM_NEEDED = 100_000  # bytes: the journal and the new pages of a few steps
-
-
-def keys_read(guard: Guard) -> set[str]:
-    """The keys that a guard reads as state["key"] or state.get("key")."""
-    state = next(iter(inspect.signature(guard).parameters))
-    return set(re.findall(rf"""\b{state}(?:\[|\.get\()["'](\w+)["']""", inspect.getsource(guard)))
-
-
-def keys_set(machine: Workflow, guards: Iterable[Guard]) -> set[str]:
-    """A key that an action sets is usually written somewhere in its file, outside the guards."""
-    source = "".join(
-        {inspect.getsource(sys.modules[f.__module__]) for f in machine.actions.values()}
-    )
-    for guard in guards:
-        source = source.replace(inspect.getsource(guard), "")
-    return {*machine.initial, *re.findall(r"""(\w+)(?:["']|=)""", source)}
-
-
-def guard_doubts(machine: Workflow, guards: Iterable[Guard]) -> Iterator[str]:
-    """Guesses from the source's text, which a sound workflow can prove wrong."""
-    known = keys_set(machine, guards)
-    for guard in guards:
-        if not re.search(r"\breturn\b", inspect.getsource(guard)):
-            yield f"The guard '{guard.__name__}' has no `return`, so it never opens its edge."
-        for key in sorted(keys_read(guard) - known):
-            doubt = f"The guard '{guard.__name__}' reads '{key}', which no action seems to set."
-            yield doubt + nearest(key, known)
 
 
 def check_graph(agent: Agent, ledger: Ledger) -> str:
@@ -56,14 +27,6 @@ def check_graph(agent: Agent, ledger: Ledger) -> str:
         except (Exception, SystemExit) as error:  # Most may only mean that it needs a later state.
             if isinstance(error, NameError) or isinstance(getattr(error, "obj", None), dict):
                 raise CommandError(f"The guard '{guard.__name__}' cannot run: {error}.") from None
-    with suppress(OSError, TypeError):  # There is no source to read.
-        for doubt in guard_doubts(machine, guards):
-            say(f"warning graph: {doubt}", YELLOW)
-    for action in [name for name, inputs in machine.schemas.items() if "effect_key" in inputs]:
-        say(
-            f"warning graph: '{action}' is not an effect, so the model sends its effect_key.",
-            YELLOW,
-        )
     guarded = len(edges) - edges.count(None)
     return f"{len(machine.actions)} actions, {len(edges)} edges, {guarded} of them guarded"
 
@@ -90,8 +53,11 @@ def check_store(agent: Agent, ledger: Ledger) -> str:
     check_room(folder, ledger.path)
     if not (newest := ledger.newest()):
         return f"{ledger.path} will be made by the first step"
-    with ledger.writing():
+    with suppress(Cancelled), ledger.writing():
         trusted(newest[0])
+        for action in agent.machine.once:
+            check_not_renamed(agent.machine, ledger, action)
+        raise Cancelled  # Even to commit nothing would stamp the store with today's format.
     if missing := ledger.count_missing():
         raise CommandError(missing_text(missing))
     return f"{ledger.path}, {newest[0]['seq']:,} entries, {'keyed' if ledger.key else 'no key'}"
@@ -113,7 +79,7 @@ def doctor_command(agent: Agent, ledger: Ledger, options: Options) -> int:
     for name, check in {"graph": check_graph, "store": check_store, "server": check_server}.items():
         try:
             say(f"ok      {name}: {check(agent, ledger)}", GREEN)
-        except (CommandError, LedgerError, OSError) as error:
+        except (CommandError, LedgerError, OSError, Refusal) as error:
             say(f"FAILED  {name}: {error}", RED)
             code = 1
     return code

@@ -14,10 +14,10 @@ from typing import Any
 from dict_machine.commands.decide import agrees_to
 from dict_machine.gate import Gate
 from dict_machine.inputs import example_inputs, input_schemas
-from dict_machine.machine import Reply, Workflow
+from dict_machine.machine import EFFECT_KINDS, Reply, Workflow
 from dict_machine.serving.describe import Agent, Step, signature_text
 from dict_machine.serving.server import ToolCall, call_tool
-from dict_machine.session import summary_of
+from dict_machine.session import session_of
 from dict_machine.text import say_timeline
 from ledger import (
     DIM,
@@ -88,8 +88,8 @@ def with_client(agent: Agent, home: Path, work: Callable[[Any], Any], mode: str 
 def improvise(machine: Workflow) -> Generator[Step, Reply, None]:
     """A demo for an agent that brings none: one step too early, then the least trodden edge."""
     tried: Counter[str] = Counter()
-    avoided = machine.irreversible | machine.effects  # None of these is taken with made-up inputs.
-    early = [name for name in machine.actions if name not in machine.edges[START]]
+    avoided = set(machine.actions_of("read", *EFFECT_KINDS))  # Not with made-up inputs.
+    early = [name for name in machine.edges if name not in (START, *machine.edges[START])]
     action, state = early[-1] if early else "no such action", machine.initial
     for _ in range(5 * len(machine.actions)):
         reply = yield action, example_inputs(machine.schemas[action], state) if tried else {}
@@ -129,12 +129,12 @@ def demo_command(agent: Agent, ledger: Ledger, options: Options) -> int:
         if last.get("error") == "ledger_error":
             return 1
         history, checked = ledger.history(last["session"]), ledger.verify()
-        summary = summary_of(machine, ledger, history)
+        summary = session_of(machine, history).summary()
     print("\nWhat the ledger recorded:")
     say_timeline(summary, history)
     say(f"verify: {'intact' if checked['ok'] else 'FAILED'}, {checked['entries']} entries")
     if not agent.demo and summary["status"] != "finished":
-        warn("This demo guessed its inputs, and took no effect or irreversible step.")
+        warn("This demo guessed its inputs, and took no step that touches the world.")
         warn(f"To reach the end, give it steps: {DEMO_EXAMPLE}")
     return 0 if checked["ok"] else 1
 
@@ -178,7 +178,7 @@ def play_line(agent: Agent, gate: Gate, line: str) -> Reply:
 def approved_here(gate: Gate, seq: int) -> bool:
     """For a moment, the player is a person again."""
     try:
-        agreed = agrees_to("Approve", gate.machine, gate.ledger, seq)
+        agreed = agrees_to(gate.machine, gate.ledger, seq, approves=True)
     except CommandError as error:
         say(f"  {error}", DIM)
         return False
@@ -201,7 +201,8 @@ def typed_lines() -> Iterator[str]:
 def play_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Take the model's place at a prompt."""
     machine = agent.machine
-    gate = Gate(machine, ledger, options.session and ledger.resolve(options.session))
+    gate = Gate(machine, ledger)
+    gate.current = options.session and ledger.resolve(options.session)
     first = list(machine.edges[START])
     for line in chain(["help"], typed_lines()):
         word = None if line in machine.actions else line

@@ -11,8 +11,9 @@ from pathlib import Path
 from time import sleep
 
 from dict_machine.machine import Workflow
+from dict_machine.pending import Item, items_in, pending_items
 from dict_machine.rules import why_stranded
-from dict_machine.session import Session, observe, pending, summary_of
+from dict_machine.session import session_of
 from dict_machine.text import (
     call_text,
     markdown_text,
@@ -25,8 +26,8 @@ from dict_machine.text import (
     verdict,
 )
 from ledger import (
+    PENDING_KINDS,
     RED,
-    START,
     YELLOW,
     Entry,
     ExportedLedger,
@@ -79,15 +80,13 @@ def missing_text(count: int) -> str:
     return f"DAMAGED: {entries} missing from the ledger, from any session. Run verify."
 
 
-def say_pending(session: Session) -> None:
-    if session.intent and session.status == "in_doubt":
-        what = f"seq {session.intent['seq']}, {call_text(session.intent)}, has no known outcome"
-        say(f"IN DOUBT in session {session.handle}: {what}. See `settle {session.handle}`.", RED)
-    elif request := session.request:
-        see = f"See `approve {request['seq']}`."
-        say(
-            f"WAITING for approval in session {session.handle}: {call_text(request)}. {see}", YELLOW
-        )
+def say_pending(item: Item) -> None:
+    handle, seq, call = item.session.handle, item.entry["seq"], call_text(item.entry)
+    if item.status == "in_doubt":
+        what = f"seq {seq}, {call}, has no known outcome"
+        say(f"IN DOUBT in session {handle}: {what}. See `settle {handle}`.", RED)
+    elif item.status == "waiting":
+        say(f"WAITING for approval in session {handle}: {call}. See `approve {seq}`.", YELLOW)
 
 
 @reads_exports
@@ -97,7 +96,7 @@ def sessions_ls_command(machine: Workflow, ledger: Ledger, options: Options) -> 
         raise LedgerError(f"There is no file '{options.session}'.")
     handles = ledger.sessions()
     histories = map(ledger.history, islice(handles, options.limit))
-    shown = [summary_of(machine, ledger, history) for history in histories]
+    shown = [session_of(machine, history).summary() for history in histories]
     more = next(handles, None)
     if options.json:
         say_json(shown)
@@ -116,9 +115,10 @@ def sessions_ls_command(machine: Workflow, ledger: Ledger, options: Options) -> 
 def sessions_show_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
     """Show every attempt in a session, and what it changed."""
     history = chosen_history(ledger, options)
-    summary, missing, remark = summary_of(machine, ledger, history), ledger.count_missing(), None
+    session = session_of(machine, history)
+    summary, missing, remark = session.summary(), ledger.count_missing(), None
     if summary["status"] == "open" and not options.file:  # A file may be another agent's.
-        remark = why_stranded(machine, summary["last_action"] or START)
+        remark = why_stranded(machine, session.position)
     if options.json:
         entries = [entry | {"error": entry.get("refusal_reason")} for entry in history]
         say_json(summary | {"remark": remark, "missing_entries": missing, "entries": entries})
@@ -126,8 +126,10 @@ def sessions_show_command(machine: Workflow, ledger: Ledger, options: Options) -
     say_timeline(summary, history)
     if remark:
         say(remark, RED)
-    if summary["status"] in ("waiting", "in_doubt"):
-        say_pending(observe(machine, ledger, history))
+    if session.doubt:
+        say_pending(Item("in_doubt", session, session.doubt))
+    if session.waiting:
+        say_pending(Item("waiting", session, session.waiting))
     if missing:
         say(missing_text(missing), RED)
 
@@ -138,7 +140,7 @@ def sessions_diff_command(ledger: Ledger, options: Options) -> None:
     handles = [history[-1]["session"] for history in histories]
     for entry in filter(damaged, chain(*histories)):
         warn(fault_text(entry))
-    paths = [[call_text(entry) for entry in history if "changed" in entry] for history in histories]
+    paths = [[call_text(e) for e in history if e["kind"] == "step"] for history in histories]
     a, b = map(replay, histories)
     differing = {
         name: [a.get(name), b.get(name)]
@@ -155,15 +157,15 @@ def sessions_diff_command(ledger: Ledger, options: Options) -> None:
         say("Their states are the same.")
 
 
-def newly_stuck(machine: Workflow, ledger: Ledger, begun: set[str]) -> Iterator[Session]:
-    """Of these sessions, those that now need a person. A runner that dies writes no entry."""
+def newly_stuck(machine: Workflow, ledger: Ledger, begun: set[str]) -> Iterator[Item]:
+    """What now needs a person in these sessions. A runner that dies writes no entry."""
     for handle in sorted(begun):
         history = ledger.history(handle)
-        session = observe(machine, ledger, history) if history else None
+        session = session_of(machine, history) if history else None
         if not (session and session.running):
             begun.remove(handle)
-        if session and session.status in ("waiting", "in_doubt"):
-            yield session
+        if session:
+            yield from items_in(ledger, session)
 
 
 def watch_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
@@ -177,11 +179,11 @@ def watch_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
     for entry in deque(earlier, options.limit):
         say_log_line(entry)
     begun = set()
-    for session in pending(machine, ledger):
-        if only in (None, session.handle):
-            say_pending(session)
-            if session.running:
-                begun.add(session.handle)
+    for item in pending_items(machine, ledger):
+        if only in (None, item.session.handle):
+            say_pending(item)
+            if item.status == "running":
+                begun.add(item.session.handle)
     while not options.once:
         sys.stdout.flush()
         sleep(0.2)
@@ -190,10 +192,10 @@ def watch_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
                 last = entry["seq"]
                 if only in (None, entry["session"]):
                     say_log_line(entry)
-                    if entry.get("phase") in ("request", "intent") and entry["session"]:
+                    if entry["kind"] in PENDING_KINDS and entry["session"]:
                         begun.add(entry["session"])
-            for session in newly_stuck(machine, ledger, begun):
-                say_pending(session)
+            for item in newly_stuck(machine, ledger, begun):
+                say_pending(item)
         except LedgerError as error:  # A long import, say. The tail outlasts it.
             warn(str(error))
             sleep(2)
@@ -218,14 +220,14 @@ def status_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
         totals["sessions"] += entry["session"] is not None and "follows" not in entry
         if entry.get("finished"):
             finished.add(entry["session"])
-        if "continued_in" in entry:  # Its work is counted where it went on.
+        if entry["kind"] == "close":  # Its work is counted where it went on.
             finished.discard(entry["session"])
         totals["damaged"] += damaged(entry)
-        totals["steps"] += "changed" in entry
+        totals["steps"] += entry["kind"] == "step"
         if entry["refused"]:
             totals["refusals"] += 1
             refusals[entry["action"], entry.get("refusal_reason") or "?"] += 1
-    statuses = Counter(session.status for session in pending(machine, ledger))
+    statuses = Counter(item.status for item in pending_items(machine, ledger))
     totals |= {"finished": len(finished), "missing": ledger.count_missing()}
     totals |= {status: statuses[status] for status in ("running", "waiting", "in_doubt")}
     commonest = [
@@ -248,7 +250,7 @@ def status_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
 def report_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
     """Write a session up in Markdown, with its path drawn in Mermaid."""
     history = chosen_history(ledger, options)
-    summary = summary_of(machine, ledger, history)
+    summary = session_of(machine, history).summary()
     say("# " + markdown_text(f"Session {session_name(summary)}"))
     say()
     counts = f"Steps: {summary['steps']}. Refusals: {summary['refusals']}."

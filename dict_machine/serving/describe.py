@@ -5,11 +5,18 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from dict_machine.gate import Gate
-from dict_machine.inputs import Schema, bounds_text, input_schemas, required_inputs, shown_schemas
-from dict_machine.machine import Reply, Workflow
+from dict_machine.inputs import (
+    OWN_KEYWORDS,
+    Schema,
+    bounds_text,
+    input_schemas,
+    required_inputs,
+    shown_schemas,
+)
+from dict_machine.machine import EFFECT_KINDS, STANDING_KINDS, Reply, Workflow, once_name
 from dict_machine.text import mermaid_text
 from ledger import START
 
@@ -29,6 +36,26 @@ class Agent(NamedTuple):
     prompts: dict[str, Callable[[], str]]
 
 
+Tool = TypeVar("Tool", bound=Callable[..., Reply])
+
+# What clients are told. They may ask their user before any call that is not harmless.
+HARMLESS = {"readOnlyHint": False, "destructiveHint": False, "openWorldHint": False}
+MAY_DO_ANYTHING = {"readOnlyHint": False, "destructiveHint": True, "openWorldHint": True}
+LOOKS_AT_THE_WORLD = {"readOnlyHint": True, "destructiveHint": False, "openWorldHint": True}
+
+
+def harmless(tool: Tool) -> Tool:
+    """Tell clients that a tool touches only this agent's store, and destroys nothing there."""
+    vars(tool)["annotations"] = HARMLESS
+    return tool
+
+
+def read_only(tool: Tool) -> Tool:
+    """Tell clients that a tool changes nothing, although it may look at the world."""
+    vars(tool)["annotations"] = LOOKS_AT_THE_WORLD
+    return tool
+
+
 # ---- Drawing the graph ---------------------------------------------------------------------------
 
 MERMAID_WORDS = "as|class|classdef|click|default|direction|end|hide|href|note|scale|state|style"
@@ -37,10 +64,14 @@ MERMAID_WORDS = "as|class|classdef|click|default|direction|end|hide|href|note|sc
 def declared(machine: Workflow, action: str) -> str:
     """What the machine declares of an action, beyond its edges."""
     rule, words = machine.approvals.get(action), []
-    if action in machine.effects:
-        words.append("irreversible effect" if action in machine.irreversible else "effect")
+    if action in machine.free_reads:
+        words.append("read, at any time")
+    elif machine.kinds[action] == "irreversible":
+        words.append("irreversible effect")
+    elif machine.kinds[action] != "plain":
+        words.append(machine.kinds[action])
     if action in machine.once:
-        words.append(f"once for each {machine.once[action]}")
+        words.append(f"once for each {once_name(machine.once[action])}")
     if rule:
         words.append("needs approval" + ("" if rule is True else f" if {rule.__name__}"))
     return ", ".join(words)
@@ -68,6 +99,8 @@ def graph_mermaid(machine: Workflow) -> str:
     for number, name in enumerate(machine.actions):
         if name.isascii() and not re.fullmatch(MERMAID_WORDS, name.lower()):
             ids[name] = name
+            if name in machine.free_reads:  # No edge mentions it.
+                lines.append(f"    {name}")
         else:
             ids[name] = f"action__{number}"
             lines.append(f'    state "{mermaid_text(name)}" as {ids[name]}')
@@ -75,7 +108,7 @@ def graph_mermaid(machine: Workflow) -> str:
         for target, guard in targets.items():
             label = f": if {mermaid_text(guard.__name__)}" if guard else ""
             lines.append(f"    {ids[source]} --> {ids[target]}{label}")
-        if not targets:
+        if not targets and source != START:
             lines.append(f"    {ids[source]} --> [*]")
     for action, words in declarations(machine).items():
         lines.append(f"    note right of {ids[action]}: {mermaid_text(words.replace(',', '.'))}")
@@ -103,21 +136,22 @@ def graph_json(machine: Workflow) -> str:
             "required_inputs": required_inputs(schemas),
             "optional_inputs": [key for key in schemas if "default" in schemas[key]],
             "inputs": shown_schemas(schemas),
-            "irreversible": name in machine.irreversible,
-            "effect": name in machine.effects,
-            "once": machine.once.get(name),
+            "kind": machine.kinds[name],
+            "irreversible": machine.kinds[name] in STANDING_KINDS,
+            "effect": machine.kinds[name] in EFFECT_KINDS,
+            "once": machine.signature.definition["once"].get(name),
             "approval": machine.signature.definition["approvals"].get(name),
-            "terminal": not machine.edges[name],
+            "terminal": machine.edges.get(name) == {},
         }
         for name, schemas in machine.schemas.items()
     ]
     transitions = [
         {"from": source, "to": target, "condition": guard.__name__ if guard else None}
         for source in machine.actions
-        for target, guard in machine.edges[source].items()
+        for target, guard in machine.edges.get(source, {}).items()
     ]
     first = list(machine.edges[START])
-    about = {"name": machine.name, "entrypoint": first[0], "first_actions": first}
+    about = {"name": machine.name, "entrypoint": next(iter(first), None), "first_actions": first}
     return json.dumps(about | {"actions": actions, "transitions": transitions})
 
 
@@ -135,10 +169,11 @@ DRAWINGS = {
 
 def instructions(machine: Workflow, per_action: bool) -> str:
     call = "Each action is a tool" if per_action else "Call step with one action and its inputs"
+    firsts = " or ".join([*machine.edges[START], *machine.free_reads])
     lines = [
         machine.description,
         "This server enforces a workflow, and records every attempt.",
-        f"1. {call}. The first action is {' or '.join(machine.edges[START])}, with no session.",
+        f"1. {call}. The first action is {firsts}, with no session.",
         "2. Each reply gives a session and valid_next_actions. Pass that session to every later"
         " call that takes one, and choose from those actions, until none is left.",
         "3. After a reply with an error, read its message, and do as its next_hint says.",
@@ -168,8 +203,6 @@ def signature_text(machine: Workflow, action: str) -> str:
 
 def action_text(machine: Workflow, action: str) -> str:
     about = (inspect.getdoc(machine.actions[action]) or "").split()
-    if action in machine.irreversible - machine.effects:
-        about.append("Irreversible.")
     if words := declared(machine, action):
         about.append(f"({words})")
     return " ".join(about)
@@ -177,7 +210,7 @@ def action_text(machine: Workflow, action: str) -> str:
 
 def tool_schema(schema: Schema) -> Schema:
     """An input's schema, less what clients reject: a null default, or choices that are not text."""
-    kept = {name: value for name, value in schema.items() if name not in ("suggest", "default")}
+    kept = {name: value for name, value in schema.items() if name not in (*OWN_KEYWORDS, "default")}
     if schema["type"] != "string":
         kept.pop("enum", None)
     if "items" in schema:
@@ -186,22 +219,31 @@ def tool_schema(schema: Schema) -> Schema:
 
 
 def tool_entry(
-    name: str, about: str | None, properties: Schema, required: Sequence[str] = (), **hints: bool
+    name: str, about: str | None, properties: Schema, required: Sequence[str], hints: Schema
 ) -> dict[str, Any]:
-    usual = {"readOnlyHint": False, "destructiveHint": False, "openWorldHint": False}
     return {
         "name": name,
         "description": about or "",
         "inputSchema": {"type": "object", "properties": properties, "required": list(required)},
-        "annotations": usual | hints,
+        "annotations": hints,
     }
 
 
 def function_tool(
-    name: str, about: str | None, schemas: dict[str, Schema], more: Schema, **hints: bool
+    name: str, about: str | None, schemas: dict[str, Schema], more: Schema, hints: Schema
 ) -> dict[str, Any]:
     properties = {key: tool_schema(schema) for key, schema in schemas.items()}
-    return tool_entry(name, about, properties | more, required_inputs(schemas), **hints)
+    return tool_entry(name, about, properties | more, required_inputs(schemas), hints)
+
+
+def hints_for(machine: Workflow, actions: Sequence[str]) -> Schema:
+    """What is true of a tool that may take any of these actions."""
+    kinds = {machine.kinds[action] for action in actions}
+    return {
+        "readOnlyHint": all(action in machine.free_reads for action in actions),
+        "destructiveHint": "irreversible" in kinds,
+        "openWorldHint": bool(kinds & {"read", *EFFECT_KINDS}),
+    }
 
 
 def step_tool(machine: Workflow, session: Schema) -> dict[str, Any]:
@@ -218,22 +260,23 @@ def step_tool(machine: Workflow, session: Schema) -> dict[str, Any]:
         "inputs": {"type": "object", **inputs},
         **session,
     }
-    hints = {
-        "openWorldHint": bool(machine.effects),
-        "destructiveHint": bool(machine.effects & machine.irreversible),
-    }
-    return tool_entry("step", "\n".join(about), properties, ["action"], **hints)
+    hints = hints_for(machine, list(machine.actions))
+    return tool_entry("step", "\n".join(about), properties, ["action"], hints)
 
 
 def action_tool(machine: Workflow, action: str, session: Schema) -> dict[str, Any]:
+    about = action_text(machine, action)
     before = [source for source, targets in machine.edges.items() if action in targets]
-    when = " or ".join("first" if source == START else f"after {source}" for source in before)
-    about = f"{action_text(machine, action)} It comes {when}.".strip()
-    hints = {
-        "openWorldHint": action in machine.effects,
-        "destructiveHint": action in machine.irreversible,
-    }
-    return function_tool(action, about, machine.schemas[action], session, **hints)
+    if before:
+        when = " or ".join("first" if source == START else f"after {source}" for source in before)
+        about = f"{about} It comes {when}.".strip()
+    hints = hints_for(machine, [action])
+    return function_tool(action, about, machine.schemas[action], session, hints)
+
+
+def own_tool(name: str, tool: Callable[..., Reply]) -> dict[str, Any]:
+    hints = getattr(tool, "annotations", MAY_DO_ANYTHING)
+    return function_tool(name, inspect.getdoc(tool), input_schemas(tool), {}, hints)
 
 
 def tool_list(agent: Agent, per_action: bool, keeps_session: bool) -> list[dict[str, Any]]:
@@ -242,13 +285,11 @@ def tool_list(agent: Agent, per_action: bool, keeps_session: bool) -> list[dict[
     seq = {"sequence_id": {"type": "integer", "description": "The seq of an accepted step."}}
     offered = {} if keeps_session else session  # Offered one, a weak model makes it up.
     actions = [action_tool(machine, action, offered) for action in machine.actions]
+    only_looks = HARMLESS | {"readOnlyHint": True}
     return [
         *(actions if per_action else [step_tool(machine, session)]),
-        tool_entry("get_session", Gate.get_session.__doc__, session, readOnlyHint=True),
-        tool_entry("reset_session", Gate.reset_session.__doc__, offered),
-        tool_entry("fork_at", Gate.fork_at.__doc__, seq | session, ["sequence_id"]),
-        *(
-            function_tool(name, inspect.getdoc(tool), input_schemas(tool), {})
-            for name, tool in agent.tools.items()
-        ),
+        tool_entry("get_session", Gate.get_session.__doc__, session, [], only_looks),
+        tool_entry("reset_session", Gate.reset_session.__doc__, offered, [], HARMLESS),
+        tool_entry("fork_at", Gate.fork_at.__doc__, seq | session, ["sequence_id"], HARMLESS),
+        *(own_tool(name, tool) for name, tool in agent.tools.items()),
     ]

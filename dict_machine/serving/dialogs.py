@@ -56,8 +56,9 @@ def question_for(client: str, request: Entry, state: State) -> str | None:
 
 def meaning_of_answer(client: str, action: str, form: Mapping[str, Any] | None) -> bool | None:
     """True for a person's yes, False for their no, and None if nobody is known to have answered."""
-    is_a_persons = not DIALOGS.get(client, Dialog()).answers_alone
     if action == "accept":
-        approves = (form or {}).get("approve", is_a_persons or None)
+        approves = (form or {}).get("approve")
         return approves if isinstance(approves, bool) else None
-    return False if action == "decline" and is_a_persons else None
+    if action == "decline" and not DIALOGS.get(client, Dialog()).answers_alone:
+        return False
+    return None

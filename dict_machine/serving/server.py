@@ -14,17 +14,19 @@ from itertools import count
 from threading import Event
 from typing import Any, NamedTuple
 
-from dict_machine.errors import Refusal, agents_code, excerpt
-from dict_machine.gate import Gate
-from dict_machine.machine import Reply
-from dict_machine.replies import Caller, history_item, open_actions
-from dict_machine.rules import check_waiting, ways_on
+from dict_machine.approvals import check_decidable
+from dict_machine.callers import Caller, Default, usual_sessions
+from dict_machine.errors import Cancelled, Refusal, agents_code, excerpt, refusal
+from dict_machine.gate import Gate, Terms
+from dict_machine.machine import QUICK_KINDS, Reply
+from dict_machine.replies import history_item, refused_reply, seen_by, shown_state
+from dict_machine.rules import open_actions
 from dict_machine.serving.commits import SharedLedger
 from dict_machine.serving.describe import DRAWINGS, VERSION, Agent, instructions, tool_list
 from dict_machine.serving.dialogs import APPROVAL_FORM, meaning_of_answer, question_for
 from dict_machine.serving.transports import Workers
-from dict_machine.session import Session, history_of, observe
-from ledger import Ledger, LedgerError, os_user, printable, shorten
+from dict_machine.session import Session
+from ledger import Entry, Ledger, LedgerError, os_user, printable, shorten
 
 SESSION_VIEWS = {"state": "A session's state.", "history": "Every attempt in a session."}
 INVALID_PARAMS, INTERNAL_ERROR, RESOURCE_NOT_FOUND = -32602, -32603, -32002
@@ -56,14 +58,17 @@ def call_tool(agent: Agent, call: ToolCall, gate: Gate) -> Reply:
 
 def session_view(name: str | None, view: str, gate: Gate) -> Any:
     """The state, next actions or history of a session, or of the current one."""
-    name = name or gate.current
-    history = history_of(gate.ledger, name) if name else []
+    names = [name] if name else usual_sessions(gate.machine, gate.ledger, gate.caller)
+    if len(names) > 1:
+        raise Refusal("This connection has several unfinished sessions. Call get_session.")
+    session, history = Session(gate.machine), list[Entry]()
+    if names:
+        session, history = seen_by(gate.caller, gate.machine, gate.ledger, names[0])
     if view == "history":
         return list(map(history_item, history))
-    session = observe(gate.machine, gate.ledger, history) if history else Session(gate.machine, "")
     if view == "next":
-        return open_actions(ways_on(session))
-    return session.state
+        return open_actions(session)
+    return shown_state(session)
 
 
 def prompt_text(prompt: Callable[[], str]) -> str:
@@ -73,10 +78,10 @@ def prompt_text(prompt: Callable[[], str]) -> str:
 
 def question_about(seq: int, gate: Gate) -> str | None:
     try:
-        session = check_waiting(gate.machine, gate.ledger, seq)
+        session, request = check_decidable(gate.machine, gate.ledger, seq, approves=True)
     except (Refusal, LedgerError):  # Somebody was quicker, or the next call will say what is wrong.
         return None
-    return question_for(gate.caller.client, session.request or {}, session.state)
+    return question_for(gate.caller.client, request, session.state)
 
 
 def remember(table: dict[str, Any], key: str, value: Any, most: int) -> None:
@@ -105,46 +110,59 @@ def protocol_error(code: int, message: str) -> Exception:
     return MCPError(code, excerpt(message))
 
 
+async def with_progress_reports(context: Any, action: str, running: Any) -> Any:
+    import asyncio
+
+    for seconds in count():
+        await asyncio.wait([running], timeout=1 if seconds else FIRST_PROGRESS_SECONDS)
+        if running.done():
+            break
+        await context.session.report_progress(seconds, message=f"{action}: {seconds} s")
+    return running.result()
+
+
 class Handlers:
     """One method for each kind of MCP request."""
 
     def __init__(self, agent: Agent, ledger: Ledger, settings: Settings, workers: Workers) -> None:
         self.agent, self.machine, self.settings = agent, agent.machine, settings
         self.ledger, self.workers = SharedLedger(ledger), workers
-        keeps_session = settings.per_action and settings.on_stdio
+        # With tools of its own, an agent may give one connection several sessions to choose from.
+        keeps_session = settings.on_stdio and not (self.machine.acts or agent.tools)
+        keeps_session = keeps_session and settings.per_action
         self.tools = {t["name"]: t for t in tool_list(agent, settings.per_action, keeps_session)}
         self.callers: dict[str, Caller] = {}  # By connection, the longest idle first.
         self.asked: dict[str, tuple[ToolCall, Reply]] = {}  # By the token that an answer brings.
 
     def caller_of(self, context: Any) -> Caller:
-        connection, remembers = "stdio", has_connection(context) or self.settings.per_action
+        connection = "stdio"
         if not self.settings.on_stdio:
-            connection = (
-                context.request.headers.get("mcp-session-id") if has_connection(context) else ""
-            )
-            remembers = bool(connection)
+            headers = context.request.headers
+            connection = headers.get("mcp-session-id", "") if has_connection(context) else ""
         caller = self.callers.get(connection) or Caller(per_action=self.settings.per_action)
         hello = context.session.client_params
         caller.client = shorten(printable(hello.client_info.name[:50]), 40) if hello else ""
-        caller.stateless = not remembers
+        caller.default = self.default_for(context, bool(connection))
         if connection:
             remember(self.callers, connection, caller, MAX_CONNECTIONS)
         return caller
 
-    def gate_on(self, ledger: Ledger, caller: Caller) -> Gate:
-        gate = Gate(self.machine, ledger)
-        gate.caller = caller
-        return gate
+    def default_for(self, context: Any, is_remembered: bool) -> Default:
+        """A subagent shares its parent's connection, so a machine that acts keeps no session."""
+        if self.machine.acts or not is_remembered:
+            return "none"
+        return "only" if has_connection(context) or self.settings.per_action else "none"
 
     def alone(self, caller: Caller, work: Callable[[Gate], Any]) -> Any:
         """Work on a connection of its own, which no other caller's wait for a lock holds up."""
         with closing(Ledger(self.ledger.path, self.ledger.key)) as ledger:
-            return work(self.gate_on(ledger, caller))
+            return work(Gate(self.machine, ledger, caller))
 
     def together(self, caller: Caller, work: Callable[[Gate], Reply]) -> Reply:
         """Work that writes, and may share its commit."""
-        reply = work(gate := self.gate_on(self.ledger, caller))
-        if self.ledger.failed_in_company and not gate.ran:
+        reply = work(Gate(self.machine, self.ledger, caller))
+        # An effect that has begun is never a ledger_error, so this runs none a second time.
+        if reply.get("error") == "ledger_error" and self.ledger.failed_in_company:
             reply = self.alone(caller, work)
         return reply
 
@@ -163,49 +181,60 @@ class Handlers:
         if call.name not in self.tools:
             known = ", ".join(self.tools)
             raise protocol_error(INVALID_PARAMS, f"The tools are {known}; not {call.name!r}.")
-        asked_about, reply = self.asked.pop(params.request_state, (None, {}))
-        if asked_about == call:  # From 2026-07-28, the client calls again with the answer.
-            answer = (params.input_responses or {}).get("approval")
-            return self.tool_result(await self.go_on(context, caller, call, reply, answer))
+        if params.request_state is not None:  # From 2026-07-28, an answer comes as a second call.
+            return self.tool_result(await self.answered(context, caller, call, params))
         reply = await self.reply_to(context, caller, call)
         if reply.get("error") == "awaiting_approval" and self.can_ask(context, call):
             return await self.ask(context, caller, call, reply)
         return self.tool_result(reply)
 
-    async def reply_to(self, context: Any, caller: Caller, call: ToolCall) -> Any:
+    async def reply_to(
+        self, context: Any, caller: Caller, call: ToolCall, approval: int | None = None
+    ) -> Any:
         import asyncio
 
-        action = call.arguments.get("action") if call.name == "step" else call.name
-        if not (isinstance(action, str) and action in self.machine.effects):
-            place = self.alone if call.name == "get_session" else self.together
-            return await self.result_of(place, caller, partial(call_tool, self.agent, call))
-        announced = Event()  # Until then, no later call may move the caller's current session.
+        admitted, cancelled = Event(), Event()
+
+        def check_wanted() -> None:
+            if cancelled.is_set():
+                raise Cancelled
 
         def work(gate: Gate) -> Reply:
-            gate.on_announced = announced.set
-            return call_tool(self.agent, call, gate)
+            gate.terms = Terms(check_wanted, admitted.set, approval)
+            try:
+                return call_tool(self.agent, call, gate)
+            except Cancelled:
+                return {}
 
-        # If this request is cancelled, the effect still ends on its thread, and is recorded.
-        job = partial(self.together, caller, work)
-        effect = asyncio.wrap_future(self.workers.submit(job, announced))
-        for seconds in count():
-            await asyncio.wait([effect], timeout=1 if seconds else FIRST_PROGRESS_SECONDS)
-            if effect.done():
-                break
-            await context.session.report_progress(seconds, message=f"{action}: {seconds} s")
-        return effect.result()
+        job = partial(self.alone if call.name == "get_session" else self.together, caller, work)
+        action = call.arguments.get("action") if call.name == "step" else call.name
+        try:
+            if self.machine.kinds.get(str(action), "plain") in QUICK_KINDS:
+                return await asyncio.wrap_future(self.workers.submit(job))
+            # Until it is admitted, no later call may overtake it.
+            slow = asyncio.wrap_future(self.workers.submit(job, admitted))
+            return await with_progress_reports(context, str(action), slow)
+        finally:
+            cancelled.set()  # Once its intent is on disk, an action ends and is recorded anyway.
 
     def tool_result(self, reply: Reply) -> Any:
         # A refusal is the gate at work, not a failure: some clients give up on isError.
-        failed = reply.get("error") in ("action_error", "ledger_error", "in_doubt")
+        failed = reply.get("error") in ("action_error", "service_error", "ledger_error", "in_doubt")
+        blocks = reply.pop("output_blocks", [])
         # Some clients show the model only the text, and some only the structure.
         text = json.dumps(reply, ensure_ascii=False, separators=(",", ":"))
-        return sdk_result(
-            "CallTool",
-            content=[{"type": "text", "text": text}],
-            structuredContent=reply,
-            isError=failed or (self.settings.strict_errors and "error" in reply),
-        )
+        result = {
+            "content": [{"type": "text", "text": text}, *blocks],
+            "structuredContent": reply,
+            "isError": failed or (self.settings.strict_errors and "error" in reply),
+        }
+        try:
+            return sdk_result("CallTool", **result)
+        except ValueError:  # The step is on record, so its reply must still arrive.
+            if not blocks:
+                raise
+            note = "The action gave content blocks that MCP does not allow, and they are left out."
+            return self.tool_result(reply | {"output_note": note})
 
     # Asking the client's user for an approval
 
@@ -235,6 +264,16 @@ class Handlers:
             answer = None
         return self.tool_result(await self.go_on(context, caller, call, waiting, answer))
 
+    async def answered(self, context: Any, caller: Caller, call: ToolCall, params: Any) -> Any:
+        asked_about, waiting = self.asked.pop(params.request_state, (None, {}))
+        if asked_about != call:
+            why = (
+                "This answers no question that this server has open for that call, so nothing ran."
+            )
+            return refused_reply(caller, call.name, refusal("not_waiting", why), None, None)
+        answer = (params.input_responses or {}).get("approval")
+        return await self.go_on(context, caller, call, waiting, answer)
+
     async def go_on(
         self, context: Any, caller: Caller, call: ToolCall, waiting: Reply, answer: Any
     ) -> Any:
@@ -245,11 +284,13 @@ class Handlers:
         by = f"{os_user()} in {caller.client or 'the client'}"
         decide = partial(Gate.approve if approves else Gate.reject, seq=waiting["approval"], by=by)
         decision = await self.result_of(self.together, caller, decide)
-        if "error" in decision and not approves:  # It came too late, but a no must run nothing.
-            hint = "The person said no. Tell the user, and stop."
+        if "error" in decision:  # The answer came too late, and is not for what stands there now.
+            hint = (
+                "Nothing ran on this answer. Tell the user. get_session shows where things stand."
+            )
             return decision | {"session": waiting["session"], "next_hint": hint}
         call = call._replace(arguments=call.arguments | {"session": waiting["session"]})
-        return await self.reply_to(context, caller, call)
+        return await self.reply_to(context, caller, call, waiting["approval"])
 
     # Resources and prompts
 
@@ -285,7 +326,7 @@ class Handlers:
         match [scheme, *path.split("/")]:
             case [self.machine.name, "sessions", session, "state" | "history" as view] if session:
                 pass
-            case ["theodosia", "state" | "next" | "history" as view] if not caller.stateless:
+            case ["theodosia", "state" | "next" | "history" as view] if caller.default != "none":
                 session = ""
             case ["theodosia", "state" | "next" | "history"]:
                 advice = f"Read {self.machine.name}://sessions/SESSION/state, or call get_session."

@@ -11,6 +11,7 @@ import re
 import signal
 import sys
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import redirect_stdout, suppress
 from functools import partial
@@ -21,6 +22,7 @@ from ledger import warn
 
 MAX_WORKERS = 500
 MAX_LINE_BYTES = 16_000_000
+LAST_REPLIES_SECONDS = 5  # that a stopping server waits for clients to take their replies
 INVALID_REQUEST = -32600
 LOOPBACK_NAMES = ["127.0.0.1", "localhost", "[::1]"]
 
@@ -57,19 +59,25 @@ class Workers:
                 future.set_exception(error if isinstance(error, Exception) else RuntimeError(error))
 
         def hand_over(begun: threading.Event) -> None:
-            with suppress(RuntimeError):  # The server is stopping, and begins nothing new.
+            try:
                 self.pool.submit(job).add_done_callback(lambda _: begun.set())
                 begun.wait()
+            except RuntimeError as error:  # The server is stopping, and begins nothing new.
+                future.set_exception(error)
 
         self.main.put(partial(hand_over, begun) if begun else job)
         return future
 
     def on_signal(self, number: int, frame: object) -> None:
-        """Stop, once each effect that is running has been recorded. A second signal won't wait."""
+        """Stop, once each running effect is recorded and answered. A second signal won't wait."""
         signal.signal(number, signal.SIG_DFL)
 
         def stop() -> None:
             self.close()
+            deadline = time.monotonic() + LAST_REPLIES_SECONDS
+            while self.unanswered and time.monotonic() < deadline:
+                time.sleep(0.02)
+            time.sleep(0.1)  # The last reply is on its way to the wire.
             os.kill(os.getpid(), number)
 
         threading.Thread(target=stop).start()
@@ -191,8 +199,29 @@ def with_token(app: Any, token: str) -> Any:
     return guarded
 
 
+def counting_requests(app: Any, unanswered: set[object]) -> Any:
+    """An ASGI app that keeps track of the calls that a stopping server still has to answer."""
+
+    async def counted(scope: Any, receive: Any, send: Any) -> None:
+        request = object()
+        if scope.get("method") == "POST":
+            unanswered.add(request)
+        try:
+            await app(scope, receive, send)
+        finally:
+            unanswered.discard(request)
+
+    return counted
+
+
 def serve_http(
-    server: Any, host: str, port: int, token: str, more_names: Sequence[str], streams: bool
+    server: Any,
+    workers: Workers,
+    host: str,
+    port: int,
+    token: str,
+    more_names: Sequence[str],
+    streams: bool,
 ) -> None:
     import socket
 
@@ -208,16 +237,17 @@ def serve_http(
     security = TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
     # A plain JSON answer is quicker, but only a stream can carry progress.
     app = server.streamable_http_app(json_response=not streams, transport_security=security)
+    app = counting_requests(app, workers.unanswered)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.create_server((host, port), family=family, backlog=1024) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         warn(f"Serving {server.name} at http://{name}:{listener.getsockname()[1]}/mcp")
         if everywhere:
             warn(f"It answers to the names {', '.join(names)}. Add others with --allow-host.")
-        config = uvicorn.Config(
-            with_token(app, token) if token else app,
-            log_level="warning",
-            ws="none",
-            timeout_graceful_shutdown=2,
-        )
-        uvicorn.Server(config).run([listener])
+        app = with_token(app, token) if token else app
+        web = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
+        # Off the main thread, uvicorn leaves signals to Workers. Itself, it would cut replies off.
+        serving = threading.Thread(target=web.run, args=[[listener]], daemon=True)
+        serving.start()
+        while serving.is_alive():
+            serving.join(0.5)  # On Windows, a wait with no end cannot be interrupted.

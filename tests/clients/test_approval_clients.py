@@ -18,7 +18,10 @@ pytestmark = pytest.mark.clients
 REFUND = ROOT / "examples/refund_agent.py"
 PROMPT, THE_END = "Refund order A-2.", "Over to you."
 SMALL_WINDOW = 80, 24
-QUESTION = ["Approve refund(amount=250.0)?", 'State: order_id="A-2", paid=250.0, stage="found"']
+QUESTION = [
+    'Approve refund(amount=250.0, order_id="A-2")?',
+    'State: order_id="A-2", paid=250.0, stage="found"',
+]
 DECLARED_NAMES = {
     "claude-code": "claude-code",
     "codex": "codex-mcp-client",
@@ -69,7 +72,8 @@ def look_up(client):
 
 
 def refund(client, earlier_result):
-    arguments = {"inputs": {"amount": 250}, "session": field("session", earlier_result)}
+    arguments = {"inputs": {"order_id": "A-2", "amount": 250}}
+    arguments["session"] = field("session", earlier_result)
     return client.mcp("refund-agent", "step", action="refund", **arguments)
 
 

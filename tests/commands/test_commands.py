@@ -238,21 +238,12 @@ def graph_check(tmp_path, old, new, code):
 @pytest.mark.parametrize(
     ("typo", "message", "code"),
     [
-        ('return bool(release["failurs"]', "warning graph: .* Did you mean 'failures'?", 0),
         ('return bool(relase["failures"]', "name 'relase' is not defined", 1),
         ("return bool(release.failures", "no attribute 'failures'", 1),
-        ('bool(release["failures"]', "warning graph: .* has no `return`", 0),
     ],
 )
 def test_doctor_finds_a_typo_in_a_guard(tmp_path, typo, message, code):
     assert re.search(message, graph_check(tmp_path, 'return bool(release["failures"]', typo, code))
-
-
-@pytest.mark.slow
-def test_doctor_passes_a_key_that_it_cannot_find_in_the_source(tmp_path):
-    source = (ROOT / "tests/deploy_gate.py").read_text().replace('"failures":', '"fail" + "ures":')
-    (tmp_path / "gate.py").write_text(source)
-    assert "warning graph" in command(tmp_path / "gate.py", "doctor").stdout
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it needs ulimit")

@@ -65,30 +65,34 @@ def test_a_wrong_refund_never_reaches_the_bank(refunds, bank):
     assert "no such order" in refunds.step("look_up", {"order_id": "B-7"})["message"]
     refunds.step("look_up", {"order_id": "A-1"})
     for amount in 0, -5, 40.01, 0.015, "NaN":
-        reply = refunds.step("refund", {"amount": amount})
+        reply = refunds.step("refund", {"order_id": "A-1", "amount": amount})
         assert reply["error"] == "validation_failed" and "deny" in reply["valid_next_actions"]
-    assert "error" in refunds.step("refund", {"amount": 5, "effect_key": "mine"})
+    for blamed, wrong in {"effect_key": "mine", "order_id": "A-3"}.items():
+        reply = refunds.step("refund", {"order_id": "A-1", "amount": 5, blamed: wrong})
+        assert list(reply["details"]) == [blamed]
     assert not bank.exists()
 
 
 def test_no_spelling_of_an_order_gets_a_second_refund(refunds, bank):
-    walk(refunds, [("look_up", {"order_id": "A-1"}), ("refund", {"amount": 10})])
+    walk(refunds, [("look_up", {"order_id": "A-1"}), ("refund", {"order_id": "A-1", "amount": 10})])
     for spelling in "A-1", " a-1 ":
         refunds.reset_session()
         refunds.step("look_up", {"order_id": spelling})
-        assert refunds.step("refund", {"amount": 20})["error"] == "already_done"
+        assert (
+            refunds.step("refund", {"order_id": spelling, "amount": 20})["error"] == "already_done"
+        )
     assert len(bank.read_text().splitlines()) == 1
 
 
 @pytest.mark.parametrize("amount", [100, 100.01])
 def test_a_refund_over_100_waits_for_a_person(refunds, home, bank, amount):
     refunds.step("look_up", {"order_id": "A-2"})
-    reply = refunds.step("refund", {"amount": amount})
+    reply = refunds.step("refund", {"order_id": "A-2", "amount": amount})
     if amount > 100:
         assert reply["error"] == "awaiting_approval" and not bank.exists()
         assert "amount=100.01" in in_claude_code(home, refunds, reply)
         refunds.approve(reply["approval"], by="a clerk")
-        reply = refunds.step("refund", {"amount": amount})
+        reply = refunds.step("refund", {"order_id": "A-2", "amount": amount})
     assert bank.read_text().startswith(f"{reply['state']['refund_id']} paid {amount:.2f} for A-2")
 
 
@@ -268,5 +272,6 @@ def test_a_test_that_hangs_fails_and_leaves_no_child(releases, repo, monkeypatch
 def test_a_servers_tests_get_neither_its_wire_nor_its_secrets(repo, home):
     repo.commit("cat; echo chatter; test -z $LEDGER_KEY$RELEASE_GATE_TOKEN")
     with wire(RELEASES, home, LEDGER_KEY="ab" * 16, RELEASE_GATE_TOKEN="secret") as client:
-        assert run_tests(client)["state"]["stage"] == "passed"
-        assert client.step("tag")["error"] == "awaiting_approval"
+        tested = run_tests(client)
+        assert tested["state"]["stage"] == "passed"
+        assert client.step("tag", session=tested["session"])["error"] == "awaiting_approval"

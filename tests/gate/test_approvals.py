@@ -126,14 +126,15 @@ def test_an_approval_holds_for_the_repeat_of_a_doubt(gate, home):
     assert verified(home)["ok"]
 
 
-def test_a_tool_that_fails_cannot_give_an_approval_back(gate):
-    def pay_and_fail(gate):
-        gate.step(*LARGE)
-        raise KeyError
+def test_a_tool_can_neither_ask_for_an_approval_nor_use_one(gate, home):
+    def pay(gate, amount: int):
+        return gate.step("pay", {"amount": amount})
 
+    assert "error" not in gate.use(pay, amount=5)
+    assert "no tool may take it" in gate.use(pay, amount=250)["message"]
     gate.approve(gate.step(*LARGE)["approval"], by="me")
-    gate.use(pay_and_fail)
-    assert gate.step(*LARGE)["error"] == "awaiting_approval"
+    assert "no tool may take it" in gate.use(pay, amount=250)["message"]
+    assert gate.step(*LARGE)["state"]["paid"] == 250
 
 
 def test_a_rejection_outlasts_other_requests(gate):
@@ -161,14 +162,14 @@ def test_a_rule_that_answers_nothing_lets_nothing_through(home):
 
 
 def test_rival_approvers_leave_one_decision(machine, gate, home):
-    def decide(number):
+    def decide(verb):
         with machine.open(home) as rival:
-            return "error" not in (rival.approve if number % 2 else rival.reject)(seq, by="me")
+            return "error" not in getattr(rival, verb)(seq, by="me")
 
     with ThreadPoolExecutor(8) as pool:
         for amount in range(101, 106):
             seq = gate.step("pay", {"amount": amount})["approval"]
-            assert sum(pool.map(decide, range(8))) == 1
+            assert sum(pool.map(decide, ["approve" if amount % 2 else "reject"] * 8)) == 1
 
 
 class Terminal:
@@ -196,7 +197,7 @@ class Terminal:
 def test_rivals_at_terminals_and_a_kill_leave_one_decision(agent, gate, home):
     gate.step(*LARGE)
     killed, silent, winner = (Terminal(agent, home, "approve", 1) for _ in range(3))
-    loser = Terminal(agent, home, "reject", 1, "--reason", "No.")
+    loser = Terminal(agent, home, "approve", 1)
     assert "input amount=250.0" in winner.shown and 'state stage="new"' in winner.shown
     killed.child.kill()
     assert killed.answer("") != 0 and silent.answer("\n") == 1
@@ -274,14 +275,14 @@ def test_the_clients_user_is_asked_at_once(agent, home, era):
     assert (approval["by"], step["session"]) == (f"{os_user()} in a-client", request["session"])
 
 
-def test_a_no_that_comes_too_late_still_runs_nothing(agent, gate, home):
+def test_a_no_in_the_dialog_takes_back_a_quicker_yes(agent, gate, home):
     async def on_question(context, params):
         gate.approve(1, by="somebody quicker")
         return types.ElicitResult(action="decline")
 
     with serve(agent, home, client={"elicitation_callback": on_question}) as client:
-        assert client.step(*LARGE)["error"] == "not_waiting"
-    assert [entry["phase"] for entry in bodies(home)] == ["request", "approval"]
+        assert client.step(*LARGE)["error"] == "rejected"
+    assert [entry["phase"] for entry in bodies(home)[:3]] == ["request", "approval", "rejection"]
 
 
 @pytest.mark.parametrize(
@@ -290,6 +291,9 @@ def test_a_no_that_comes_too_late_still_runs_nothing(agent, gate, home):
         ("codex-mcp-client", "accept", {}),
         ("codex-mcp-client", "decline", None),
         ("a-client", "accept", {"approve": "true"}),
+        ("a-client", "accept", {"approve": 1}),
+        ("a-client", "accept", {}),
+        ("a-client", "accept", None),
     ],
 )
 def test_an_answer_that_may_not_be_a_persons_decides_nothing(client, action, form):

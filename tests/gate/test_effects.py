@@ -29,6 +29,8 @@ from ledger import LedgerError
 
 GRAPH = {START: ["look_up"], "look_up": ["refund", "deny"], "refund": [], "deny": []}
 FIVE = "refund", {"amount": 5}
+FINAL = {"effects": (), "irreversible": (), "final": {"refund"}, "keyed": False}
+A_READ = {"effects": (), "irreversible": (), "reads": {"refund"}, "once": {}}
 
 
 class Shop:
@@ -136,9 +138,9 @@ def test_a_person_settles_a_doubt_that_has_no_key(home, happened):
 
 @pytest.mark.parametrize(
     ("declared", "error", "answer"),
-    [({}, Refusal("No."), "validation_failed"), ({"irreversible": ()}, OSError(), "action_error")],
+    [({}, Refusal("No."), "validation_failed"), (A_READ, OSError(), "action_error")],
 )
-def test_a_refusal_or_a_reversible_crash_leaves_the_way_open(home, declared, error, answer):
+def test_a_refusal_or_a_reads_crash_leaves_the_way_open(home, declared, error, answer):
     shop = Shop(**declared)
     shop.will(error)
     with shop.machine.open(home) as gate:
@@ -151,11 +153,11 @@ def test_a_refusal_or_a_reversible_crash_leaves_the_way_open(home, declared, err
 
 
 def test_once_holds_for_plain_steps_older_steps_and_erased_steps(home):
-    with Shop(effects=(), once={}, keyed=False).machine.open(home) as gate:
+    with Shop(**FINAL, once={}).machine.open(home) as gate:
         for order in "A-1", "A-2":
             case(gate, order)
             gate.step(*FIVE)
-    with Shop(effects=(), keyed=False).machine.open(home) as gate:
+    with Shop(**FINAL).machine.open(home) as gate:
         for order, earlier in ("A-2", 4), ("A-1", 2), ("A-3", None):
             case(gate, order)
             assert gate.step(*FIVE).get("earlier_seq") == earlier
@@ -184,7 +186,7 @@ def test_once_holds_for_a_doubt_from_before_it_was_declared(home):
 
 
 def test_once_does_no_more_work_in_a_larger_store(home):
-    with Shop(effects=(), keyed=False).machine.open(home) as gate:
+    with Shop(**FINAL).machine.open(home) as gate:
 
         def work_of(order):
             instructions = []
@@ -202,18 +204,16 @@ def test_once_does_no_more_work_in_a_larger_store(home):
         assert work_of("last") < 1.2 * few
 
 
-@pytest.mark.parametrize(("effects", "error"), [({"refund"}, "in_doubt"), ((), "ledger_error")])
-def test_no_reply_denies_what_ran_but_could_not_be_recorded(home, effects, error, monkeypatch):
-    monkeypatch.setattr("ledger.MAX_ENTRY_BYTES", 10_000)
-    shop = Shop(effects=effects, keyed=False)
-    shop.bank = lambda: {"receipt": "x" * 50_000}
+@pytest.mark.parametrize("room", [10_000, 200_000])
+def test_a_result_too_large_for_an_entry_is_told_and_kept_as_far_as_can_be(home, room, monkeypatch):
+    monkeypatch.setattr("ledger.MAX_ENTRY_BYTES", room)
+    shop = Shop(keyed=False)
+    shop.bank = lambda: {"receipt": "re_77", "log": "x" * 500_000}
     with shop.machine.open(home) as gate:
         case(gate)
         reply = gate.step(*FIVE)
-        assert reply["error"] == error and "may have acted" in reply["message"]
-        assert "nothing" not in json.dumps(reply).lower()
-        assert ('It returned {"receipt"' in reply["message"]) == bool(effects)
-        assert gate.get_session()["status"] == ("in_doubt" if effects else "open")
+        assert reply["error"] == gate.get_session()["status"] == "in_doubt"
+        assert "re_77" in (reply["message"] if room == 10_000 else bodies(home)[-1]["returned"])
 
 
 def test_an_outcome_outlasts_a_failure_to_record_it(home):
@@ -425,19 +425,18 @@ def test_an_effect_is_recorded_though_its_client_cancels_and_leaves(slow, home, 
 def test_an_effect_keeps_its_place_among_calls_sent_at_once(slow, home):
     with wire(slow, home) as client:
         for _ in range(15):
-            other, meant = (client.call("reset_session")["session"] for _ in range(2))
+            session = client.call("reset_session")["session"]
             calls = [
-                ("step", {"action": "slow", "until": "."}),
-                ("get_session", {"session": other}),
+                ("step", {"action": "slow", "until": ".", "session": session}),
+                ("step", {"action": "plain", "session": session}),
             ]
             for number, (name, arguments) in enumerate(calls):
                 call = {"method": "tools/call", "params": {"name": name, "arguments": arguments}}
                 print(json.dumps({"jsonrpc": "2.0", "id": number, **call}), file=client.child.stdin)
             client.child.stdin.flush()
             answers = [json.loads(client.child.stdout.readline()) for _ in calls]
-            sessions = {a["id"]: a["result"]["structuredContent"]["session"] for a in answers}
-            assert sessions == {0: meant, 1: other}
-            assert client.call("get_session")["session"] == other
+            replies = {a["id"]: a["result"]["structuredContent"] for a in answers}
+            assert "error" not in replies[0] and "error" in replies[1]
 
 
 @pytest.mark.slow

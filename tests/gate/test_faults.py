@@ -99,7 +99,7 @@ BREAKAGES = {
     "malformed": lambda data: data[:4096] + b"\xff" * (len(data) - 4096),
     # This byte of the header makes a file read-only to SQLite, even for root.
     "readonly": lambda data: patched(data, 18, b"\x03"),
-    "from a newer version": lambda data: patched(data, 60, (3).to_bytes(4)),
+    "from a newer version": lambda data: patched(data, 60, (4).to_bytes(4)),
     "not a ledger": lambda data: patched(data, 60, (0).to_bytes(4)),
 }
 

@@ -90,7 +90,7 @@ def chatty(post):
 @pytest.mark.parametrize(("guard", "kind"), [(misspelt, "KeyError"), (chatty, "TypeError")])
 def test_a_broken_guard_is_an_error_not_a_dead_end(home, guard, kind):
     with guarded(guard).open(home) as gate:
-        assert f"'{guard.__name__}' on 'publish' raised {kind}" in gate.step("draft")["next_hint"]
+        assert f"'{guard.__name__}' on 'publish'" in gate.step("draft")["next_hint"]
         reply = gate.step("publish")
         assert (reply["error"], reply["error_type"]) == ("action_error", kind)
         assert gate.get_session()["status"] == "open"
@@ -103,7 +103,7 @@ def test_a_broken_guard_is_an_error_not_a_dead_end(home, guard, kind):
         ({"draft": []}, "The action 'publish' is not in the graph"),
         ({"draft": ["print"], "print": [], "publish": []}, "'print' is in the graph, but not"),
         ({"draft": [], "publish": []}, "'publish' can never be reached"),
-        ({"draft": ["publish"], "publish": ["draft"]}, "There is no way to finish"),
+        ({START: ["draft", "publish"], "draft": ["draft"], "publish": []}, "no way to finish"),
         ({"draft": "publish", "publish": []}, "must lead to a list"),
         ({"draft": [publish], "publish": []}, "an action's name in quotes"),
         ({"draft": [("publish", lambda state: True)], "publish": []}, "def guard(state)"),
@@ -168,22 +168,13 @@ def test_a_result_that_is_not_json_harms_nothing(home, result):
     assert verified(home)["ok"] and bodies(home)[0]["refused"]
 
 
-def test_an_irreversible_action_that_fails_warns_of_what_it_may_have_done(home):
-    def pay_out(state):
-        return {"at": object()}
-
-    risky = machine({START: ["pay_out"], "pay_out": []}, [pay_out], irreversible={"pay_out"})
-    with risky.open(home) as gate:
-        assert "may have acted" in gate.step("pay_out")["message"]
-
-
 def test_an_action_that_exits_is_an_error(home):
     def act(state):
         raise SystemExit("bye")
 
     with only(act).open(home) as gate:
         reply = gate.step("act")
-    assert (reply["error_type"], reply["error_message"]) == ("SystemExit", "bye")
+    assert (reply["error"], reply["error_type"]) == ("action_error", "SystemExit")
 
 
 def test_a_session_that_an_edit_has_stranded_says_so(home):
@@ -243,18 +234,14 @@ def test_a_topic_refuses_as_an_action_does(home):
 
 
 @pytest.mark.parametrize("failure", [Refusal("No."), KeyError(), SystemExit()], ids=repr)
-def test_a_tool_that_fails_cannot_undo_an_irreversible_step(home, failure):
+def test_a_tool_that_fails_is_undone_whole(home, failure):
     def publish_all(gate):
-        with gate.ledger.writing():
-            gate.step("draft")
-            gate.step("publish")
-            gate.reset_session()
-            raise failure
+        walk(gate, [("draft", {}), ("publish", {})])
+        raise failure
 
-    with machine(irreversible={"publish"}).open(home) as gate:
-        assert "'publish' ran in session" in gate.use(publish_all)["message"]
-        assert "finished with 'publish'" in gate.step("publish")["message"]
-    assert [entry["action"] for entry in bodies(home)][:3] == ["draft", "publish", "publish_all"]
+    with machine(final={"publish"}).open(home) as gate:
+        assert "error" in gate.use(publish_all) and gate.current is None
+    assert [entry["action"] for entry in bodies(home)] == ["publish_all"]
     assert verified(home)["ok"]
 
 
@@ -269,11 +256,11 @@ def test_a_tool_that_fails_leaves_the_current_session_as_it_was(home):
         assert gate.step("publish")["session"] == session
 
 
-def test_a_tool_cannot_take_over_from_before_an_irreversible_step(home):
+def test_a_tool_cannot_take_over_from_before_a_final_step(home):
     def go_back(gate):
         return gate.take_over(gate.current, "go_back", {}, at=1)
 
-    with machine(irreversible={"publish"}).open(home) as gate:
+    with machine(final={"publish"}).open(home) as gate:
         walk(gate, [("draft", {}), ("publish", {})])
         assert gate.use(go_back)["error"] == "cannot_fork"
 

@@ -28,7 +28,7 @@ MODELS = {
         r"(classify ((gather_context )+(resolve |escalate )?)?)?",
     ),
 }
-IRREVERSIBLE = {"pay", "resolve", "escalate"}
+FINAL = {"pay", "fulfill", "cancel", "resolve", "escalate"}
 PICK = st.integers(0, 1000)
 
 
@@ -89,7 +89,7 @@ class Model(RuleBasedStateMachine):
         if path := self.paths[session]:
             cut = pick % len(path) + 1
             reply = self.gate.fork_at(path[cut - 1][0], session)
-            barred = session in self.closed or IRREVERSIBLE & {action for _, action in path[cut:]}
+            barred = session in self.closed or FINAL & {action for _, action in path[cut:]}
             assert reply.get("error") == ("cannot_fork" if barred else None)
             if not barred:
                 self.closed.add(session)
@@ -100,7 +100,9 @@ class Model(RuleBasedStateMachine):
     def teardown(self):
         with self.stack:
             accepted = [entry for entry in bodies(self.home) if not entry["refused"]]
-            final = [self.origins[e["session"]] for e in accepted if e["action"] in IRREVERSIBLE]
+            final = [
+                (self.origins[e["session"]], e["action"]) for e in accepted if e["action"] in FINAL
+            ]
             assert len(final) == len(set(final))
             assert verified(self.home)["ok"]
 

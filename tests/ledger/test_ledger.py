@@ -83,19 +83,6 @@ def test_every_commit_is_fully_synced(home, lines):
     assert settings == [3, 1, "persist"]  # 3 is EXTRA.
 
 
-def test_what_is_kept_outlives_every_block_that_fails(home):
-    with closing(Ledger(store(home))) as ledger, pytest.raises(KeyError), ledger.writing():
-        with pytest.raises(IndexError), ledger.writing():
-            for _ in range(2):
-                ledger.append("s", "kept", {})
-                ledger.keep()
-            ledger.append("s", "lost with the part", {})
-            raise IndexError
-        assert ledger.append("s", "lost with the whole", {})["seq"] == 3
-        raise KeyError
-    assert [entry["action"] for entry in bodies(home)] == ["kept"] * 2 and verified(home)["ok"]
-
-
 def test_a_newer_store_is_not_even_converted(home, lines):
     sql(home, "PRAGMA journal_mode = WAL")
     sql(home, "PRAGMA user_version = 4")

@@ -68,7 +68,9 @@ def test_an_old_connection_has_a_current_session(copy_of, home):
         client.read(f"coffee-agent://sessions/{first['session']}/state")
         assert client.call("get_session")["session"] == other
         client.call("get_session", session=first["session"])
-        assert client.step("cancel")["session"] == first["session"]
+        assert client.step("cancel")["sessions"] == [other, first["session"]]
+        client.step("cancel", session=first["session"])
+        assert client.step(*ORDER[0])["session"] == other
 
 
 def test_a_new_request_stands_alone(copy_of, home):

@@ -101,7 +101,7 @@ def test_each_action_can_be_a_tool(home, era):
         tools = {tool["name"]: tool for tool in client.ask("list_tools")["tools"]}
         assert tools["take_order"]["inputSchema"]["required"] == ["item"]
         assert tools["add_modifier"]["inputSchema"]["properties"]["modifier"]["enum"]
-        assert [name for name in tools if tools[name]["annotations"]["destructiveHint"]] == ["pay"]
+        assert not any(any(tools[action]["annotations"].values()) for action, _ in ORDER)
         with pytest.raises(MCPError, match="not 'step'"):  # It would get round a rule about `pay`.
             client.step(*ORDER[0])
         assert client.call("pay", amount=5)["message"] == "'pay' cannot come first."

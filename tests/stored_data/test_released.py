@@ -76,10 +76,10 @@ def test_a_released_agent_runs(tmp_path, home, vendored):
         session = client.call("reserve", title="Emma")["session"]
         assert client.call("get_session", session=session)["shelf"] == "E"
         walk(client, [("lend", {"days": "14"})], session)
-        assert client.step("charge", {"effect_key": "a"}, session=session)["guard"] == "is_back"
+        assert client.step("charge", {"till": "a"}, session=session)["guard"] == "is_back"
         session = client.call("hand_over", session=session)["session"]
-        back = "give_back", {"condition": "torn", "session": "morning"}
-        state = walk(client, [back, ("charge", {"effect_key": "a"})], session)["state"]
+        back = "give_back", {"condition": "torn", "desk": "morning"}
+        state = walk(client, [back, ("charge", {"till": "a"})], session)["state"]
         assert (state["desk"], state["till"], state["title"]) == ("morning", "a", "Emma")
         assert client.ask("get_prompt", "greet")["messages"]
     assert command(agent, "approve", "--home", home).stdout == "approved\n"

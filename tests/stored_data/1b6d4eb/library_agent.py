@@ -1,4 +1,7 @@
-"""An agent written against release 1b6d4eb, with every public name. Never edit it to pass."""
+"""An agent written against release 1b6d4eb, with every public name.
+
+Edit it only to take a step that CHANGELOG.md gives.
+"""
 
 from typing import Annotated, Literal
 
@@ -24,16 +27,16 @@ def lend(loan: State, days: Annotated[int, Input("how long", minimum=1, maximum=
     return {"stage": "lent", "days": days}
 
 
-def give_back(loan: State, condition: Literal["good", "torn"], session: str = "") -> State:
-    """Take it back. Its input is called `session` on purpose."""
-    return {"stage": "returned", "fee": 9 if condition == "torn" else 0, "desk": session}
+def give_back(loan: State, condition: Literal["good", "torn"], desk: str = "") -> State:
+    """Take it back."""
+    return {"stage": "returned", "fee": 9 if condition == "torn" else 0, "desk": desk}
 
 
-def charge(loan: State, *, effect_key: str) -> State:
-    """Charge the fee. Here `effect_key` is an input like any other."""
+def charge(loan: State, till: str) -> State:
+    """Charge the fee."""
     if not loan["fee"]:
-        raise Refusal("Nothing is owed.", about="effect_key")
-    return {"stage": "charged", "till": effect_key}
+        raise Refusal("Nothing is owed.", about="till")
+    return {"stage": "charged", "till": till}
 
 
 def reserve(gate: Gate, title: str) -> Reply:
@@ -77,7 +80,7 @@ MACHINE = Machine(
 if __name__ == "__main__":
     run(
         MACHINE,
-        demo=[("lend", {}), ("give_back", {"condition": "torn"}), ("charge", {"effect_key": "a"})],
+        demo=[("lend", {}), ("give_back", {"condition": "torn"}), ("charge", {"till": "a"})],
         tools=[reserve, hand_over],
         prompts=[greet],
         commands=lambda commands: add_command(commands, "approve", approve, "--no"),

@@ -1,0 +1,166 @@
+"""Running an action, and what its outcome means."""
+
+import contextvars
+import os
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+from dict_machine.calls import Call, with_defaults
+from dict_machine.errors import Refusal, action_error, agents_code, refusal
+from dict_machine.machine import State, as_state
+from ledger import brief, printable, shorten
+
+RECORD_TRIES = 3
+MAX_RETURNED = 100_000  # characters that are recorded of a result that is not JSON
+
+
+class Output(NamedTuple):
+    """Return this from an action to show the model something that is not state.
+
+    The ledger keeps only the size and the hash of `value` and `blocks`.
+    """
+
+    value: Any = None  # Text, or any JSON. It is the reply's `output`.
+    changes: Mapping[str, Any] | None = None  # What the action changed in the state, if anything.
+    blocks: Sequence[Mapping[str, Any]] = ()  # MCP content blocks for the client, such as images.
+
+
+class ServiceError(Exception):
+    """Raise this when a service answers that a call failed, although it may have done a part."""
+
+    def __init__(self, output: Output | str) -> None:
+        super().__init__("The service reported an error.")
+        self.output = output if isinstance(output, Output) else Output(output)
+
+
+class Outcome(NamedTuple):
+    changes: State
+    refused: Refusal | None = None  # Why it is no step, if it is none.
+    output: Output | None = None
+    returned: str | None = None  # What the action returned, as text, if that is not JSON.
+    overdue: bool = False  # Whether the action is still at work.
+
+
+def perform(call: Call, state: State) -> Outcome:
+    """Run the action. It works on copies, so a failure leaves no trace in the state."""
+    machine = call.session.machine
+    inputs = as_state(with_defaults(machine, call.action, call.inputs))
+    if call.effect_key:
+        inputs["effect_key"] = call.effect_key
+    try:
+        with agents_code(f"'{call.action}'", call.inputs, passes=(ServiceError,)):
+            result = machine.actions[call.action](state, **inputs)
+            if isinstance(result, Coroutine):
+                result = awaited(result)
+    except Refusal as refused:
+        return Outcome({}, refused)
+    except ServiceError as error:
+        message = f"'{call.action}' ran, and its service reported an error, which is in `output`."
+        failure = refusal("service_error", f"{message} It may have done part of its work.")
+        return outcome_of(call, error.output)._replace(changes={}, refused=failure)
+    return outcome_of(call, result)
+
+
+def outcome_of(call: Call, result: object) -> Outcome:
+    if call.is_free_read and not isinstance(result, Output):
+        result = Output(result)  # It can change nothing, so all that it returns is for the model.
+    changes, output = result, None
+    try:
+        if isinstance(result, Output):
+            changes = result.changes or {}
+            output = Output(**as_state({"value": result.value, "blocks": result.blocks}))
+        if call.is_free_read and changes:
+            raise ValueError("a read that is not in the graph changes no state")
+        return Outcome(as_state(changes), output=output)
+    except (TypeError, ValueError, RecursionError) as error:
+        message = f"What '{call.action}' returned cannot be kept: {printable(str(error))}."
+        refused = action_error(message, type(error).__name__)
+        return Outcome({}, refused, returned=as_text(changes))
+
+
+def as_text(value: object) -> str:
+    with suppress(Exception):  # A __repr__ is the author's code too.
+        return shorten(printable(repr(value)), MAX_RETURNED)
+    return f"(a {type(value).__name__} that cannot be shown)"
+
+
+def returned_text(outcome: Outcome) -> str | None:
+    if outcome.refused:
+        return outcome.returned
+    return brief(outcome.changes, MAX_RETURNED)
+
+
+def tries_to_record(call: Call, outcome: Outcome) -> Iterator[Outcome]:
+    """The outcome a few times over, and then as text, in case it is too large for an entry."""
+    yield from [outcome] * RECORD_TRIES
+    if not outcome.refused:
+        refused = action_error(
+            f"What '{call.action}' returned could not be recorded.", "LedgerError"
+        )
+        yield Outcome({}, refused, returned=returned_text(outcome))
+
+
+def has_acted(call: Call, outcome: Outcome) -> bool | None:
+    """What an outcome says of whether the world was changed. None is that nobody knows."""
+    if outcome.refused is None or outcome.returned:
+        return True
+    # An action's own Refusal is its word that this try did nothing. It says nothing of another.
+    if outcome.refused.error == "validation_failed" and not call.is_repeat:
+        return False
+    return None
+
+
+def ran_out_of_time(call: Call) -> Outcome:
+    message = f"'{call.action}' has not ended after {call.session.machine.timeout}."
+    return Outcome(
+        {}, action_error(f"{message} It is still at work.", "TimeoutError"), overdue=True
+    )
+
+
+# ---- Threads -------------------------------------------------------------------------------------
+
+
+def in_background(work: Callable[[], Outcome]) -> Any:
+    """Start some work, and return its Future. The thread will not keep the process alive."""
+    from concurrent.futures import Future  # Commands that take no step can do without it.
+
+    future: Future[Outcome] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    return future
+
+
+STARTING_THE_LOOP = threading.Lock()
+
+
+@cache
+def event_loop_of(process: int) -> Any:
+    """One loop for every async action, since a client that they share is tied to its loop."""
+    import asyncio
+
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=run_for_good, args=[loop], daemon=True).start()
+    return loop
+
+
+def run_for_good(loop: Any) -> None:
+    while not loop.is_closed():
+        with suppress(SystemExit, KeyboardInterrupt):  # The task that raised it passes it on.
+            loop.run_forever()
+
+
+def awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    import asyncio
+
+    with STARTING_THE_LOOP:
+        loop = event_loop_of(os.getpid())
+    return asyncio.run_coroutine_threadsafe(coroutine, loop).result()

@@ -1,0 +1,218 @@
+"""What the gate writes in the ledger, for each thing that can happen to a call."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from dict_machine.actions import Outcome, Output, has_acted, returned_text
+from dict_machine.calls import Attempt, Call
+from dict_machine.doubt import attempt_of, call_of, in_doubt
+from dict_machine.errors import Refusal, excerpt, refusal
+from dict_machine.machine import EFFECT_KINDS, STANDING_KINDS, State
+from dict_machine.session import Session, deadline_after, load
+from ledger import (
+    Entry,
+    Ledger,
+    canonical,
+    difference,
+    remove_lock_file,
+    stamp,
+    utc_now,
+)
+
+MAX_REFUSED_INPUTS = 20_000  # bytes, beyond which nothing nested is recorded
+
+
+def write(
+    ledger: Ledger, session: Session, action: str, inputs: Mapping[str, Any], **details: Any
+) -> Entry:
+    """Append one entry to a session, and add it to that session's tally."""
+    if not session.handle:
+        return ledger.append(None, action, inputs, **details)
+    if session.erased:  # Or a slow agent could put the words back.
+        inputs = {}
+        details |= {"message": None, "returned": None}
+    if not session.last and "initial" not in details:
+        details |= {"initial": session.machine.initial, "unasked": True}
+    if not session.first:
+        details["owner"] = session.owner
+        ledger.memo("sessions")[session.handle] = session
+    entry = ledger.append(session.handle, action, inputs, **details)
+    session.add([entry])
+    return entry
+
+
+def marks_of(call: Call) -> Entry:
+    """What a call's intent and its step say of it, beside the action and the inputs."""
+    return {
+        "irreversible": call.kind in STANDING_KINDS or None,  # No fork may go back past it.
+        "idempotency_key": call.idempotency_key,
+        "once": call.once,
+        "exempt": call.exempt or None,
+        "approval": call.approval,
+        "intent": call.intent and call.intent["seq"],
+    }
+
+
+def lapse_of_approval(session: Session) -> str | None:
+    return deadline_after(stamp(utc_now()), session.machine.approval_lifetime)
+
+
+def fingerprint_of(output: Output | None) -> Entry | None:
+    if output is None:
+        return None
+    data = canonical([output.value, output.blocks]).encode()
+    return {"size": len(data), "hash": "sha256:" + hashlib.sha256(data).hexdigest()}
+
+
+# ---- Before an action ----------------------------------------------------------------------------
+
+
+def record_refusal(
+    ledger: Ledger, session: Session, attempt: Attempt, refused: Refusal, **details: Any
+) -> Entry:
+    inputs = excerpt(attempt.inputs)
+    if len(json.dumps(inputs)) > MAX_REFUSED_INPUTS:
+        inputs = excerpt(attempt.inputs, depth=1)
+    details |= {"refusal_reason": refused.error, "message": str(refused)}
+    return write(ledger, session, attempt.name, inputs, **details)
+
+
+def record_request(ledger: Ledger, call: Call) -> Entry:
+    details = {"idempotency_key": call.idempotency_key, "lapses": lapse_of_approval(call.session)}
+    return write(ledger, call.session, call.action, call.inputs, phase="request", **details)
+
+
+def record_intent(ledger: Ledger, call: Call) -> Entry:
+    session = call.session
+    if session.intent:  # An earlier try has died.
+        remove_lock_file(ledger, session.intent)
+    lapses = deadline_after(stamp(utc_now()), session.machine.timeout)
+    details = marks_of(call) | {"effect_key": call.effect_key, "lapses": lapses}
+    intent = write(ledger, session, call.action, call.inputs, phase="intent", **details)
+    session.alive = True
+    return intent
+
+
+# ---- After it ------------------------------------------------------------------------------------
+
+
+def record_step(ledger: Ledger, call: Call, changes: State, **details: Any) -> Entry:
+    session, initial = call.session, call.session.machine.initial
+    recorded = session.recorded if session.last else initial
+    gained = {key: value for key, value in initial.items() if key not in recorded}
+    details |= difference(recorded, gained | changes) | marks_of(call)
+    details["finished"] = session.machine.edges.get(call.action) == {} or None
+    return write(ledger, session, call.action, call.inputs, topic=session.topic, **details)
+
+
+class Ending(NamedTuple):
+    """How an action's end was recorded."""
+
+    session: Session
+    entry: Entry
+    refused: Refusal | None = None  # What to answer with, if it is no success.
+
+
+def record_outcome(ledger: Ledger, call: Call, outcome: Outcome) -> Ending:
+    session, output = call.session, fingerprint_of(outcome.output)
+    if outcome.refused is None and call.is_free_read:
+        entry = write(ledger, session, call.action, call.inputs, phase="read", output=output)
+        return Ending(session, entry)
+    if outcome.refused is None:
+        return Ending(session, record_step(ledger, call, outcome.changes, output=output))
+    refused = meaning_of(call, outcome.refused)
+    details = {name: marks_of(call)[name] for name in ("intent", "approval")}
+    if call.kind in EFFECT_KINDS:
+        details |= {"returned": outcome.returned, "overdue": outcome.overdue or None}
+    attempt = Attempt(call.action, call.inputs)
+    entry = record_refusal(ledger, session, attempt, refused, output=output, **details)
+    return Ending(session, entry, refused)
+
+
+def meaning_of(call: Call, refused: Refusal) -> Refusal:
+    """An effect that fails is in doubt, unless somebody has said how it ended."""
+    if not (call.intent and call.kind in EFFECT_KINDS):
+        return refused
+    attempt = attempt_of(call.session, call.intent)
+    if refused.error == "action_error":
+        return in_doubt(attempt, str(refused))
+    if call.is_repeat:  # Whatever this try says, the first may have acted.
+        return in_doubt(attempt, f"This repeat failed: {refused}")
+    if refused.error == "service_error" and call.once:  # Another try could do a part twice.
+        return in_doubt(attempt, str(refused))
+    return refused
+
+
+def record_ending(ledger: Ledger, call: Call, outcome: Outcome) -> Ending:
+    """Record how a slow action ended. Anything may have happened to its session meanwhile."""
+    call, intent = call._replace(session=resumed(ledger, call)), call.intent
+    still_open = call.session.intent
+    if intent is None or (still_open and still_open["hash"] == intent["hash"]):
+        return record_outcome(ledger, call, outcome)
+    return record_late(ledger, call, intent, outcome)
+
+
+def resumed(ledger: Ledger, call: Call) -> Session:
+    """A call's session as it stands now; or no session, if a backup has taken the store's place."""
+    machine, handle, intent = call.session.machine, call.session.handle, call.intent
+    if intent and (ledger.entry(intent["seq"]) or {}).get("hash") != intent["hash"]:
+        return Session(machine)
+    if not ledger.has_session(handle):
+        return Session(machine)
+    return load(machine, ledger, handle)
+
+
+def verdict_on(ledger: Ledger, intent: Entry) -> bool | None:
+    """Whether the record says that an intent, or a repeat of it, happened. None if it is silent."""
+    seq = intent["seq"]
+    for entry in ledger.own_entries(intent["session"], after=seq):
+        if entry.get("intent") != seq:
+            continue
+        if entry["kind"] == "intent":
+            seq = entry["seq"]
+        elif entry["kind"] in ("step", "settlement"):
+            return bool(entry["kind"] == "step")
+    return None
+
+
+def record_late(ledger: Ledger, call: Call, intent: Entry, outcome: Outcome) -> Ending:
+    """An action has ended, but a person or a repeat has closed its intent meanwhile."""
+    session, acted, returned = call.session, has_acted(call, outcome), returned_text(outcome)
+    how = outcome.refused or f"It returned {excerpt(returned)}."
+    story = f"'{call.action}' began at seq {intent['seq']}, and ended late. {how}"
+    details = {"phase": "late", "intent": intent["seq"], "returned": returned, "message": story}
+    details |= {"output": fingerprint_of(outcome.output), "once": call.once}
+    append = partial(write, ledger, session, call.action, call.inputs)
+    on_record = None
+    if call.kind in EFFECT_KINDS and session.handle:
+        on_record = verdict_on(ledger, intent)
+    if acted and not session.handle:  # Its intent is gone, so only this can hold its `once`.
+        details["happened"] = True
+    if acted is None or on_record is None:
+        refused = refusal("ended_late", f"{story} That is on record, and moved no session.")
+        return Ending(session, append(**details), refused)
+    if acted == on_record:
+        return Ending(session, append(**details), outcome.refused)
+    story += " That contradicts what was recorded meanwhile, so a person must look again."
+    details |= {"message": story, "refusal_reason": "in_doubt", "irreversible": True}
+    entry = append(**details)
+    return Ending(session, entry, refusal("in_doubt", story, attempt=attempt_of(session, entry)))
+
+
+def record_settlement(
+    ledger: Ledger, session: Session, doubt: Entry, changes: State | None, **person: Any
+) -> Entry:
+    """End a doubt. `changes` is None if the effect did not happen."""
+    remove_lock_file(ledger, doubt)
+    call, details = call_of(session, doubt), {"phase": "settlement", **person}
+    if changes is None:
+        return write(ledger, session, "settle", {"happened": False}, intent=doubt["seq"], **details)
+    began = doubt["intent"] if doubt["kind"] == "contradiction" else doubt["seq"]
+    if session.position_seq < began and not (session.continued_in or session.erased):
+        return record_step(ledger, call, changes, **details)
+    # The session has moved on since, so this can be no step. It still counts, and must stand.
+    details |= marks_of(call) | {"happened": True, "returned": canonical(changes)}
+    return write(ledger, session, call.action, call.inputs, **details)
