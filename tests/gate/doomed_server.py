@@ -1,4 +1,4 @@
-"""The refund example's real server, with places at which a test can kill it or fill its disk."""
+"""A real refund server, with places at which a test can kill it or fill its disk."""
 
 import os
 import resource
@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 
-from dict_machine import Gate, Machine, run
+from dict_machine import Gate, Ledger, Machine, run
 from examples import refund_agent
 
 # The way of one refund, in order.
@@ -21,23 +21,47 @@ POINTS = [
 ]
 
 
-def refund(case, amount: float):
+def reach(point):
+    """A doomed server puts its own fate in the place of this."""
+
+
+def keyed(case, order_id: str, amount: float, *, effect_key: str):
+    reach("after the intent")
+    changes = refund_agent.refund(case, order_id, amount, effect_key=effect_key)
+    reach("before the outcome")
+    return changes
+
+
+def unkeyed(case, order_id: str, amount: float):
     """With a new key each time, the bank pays as often as it is asked."""
-    return refund_agent.refund(case, amount, effect_key=os.urandom(16).hex())
+    return keyed(case, order_id, amount, effect_key=os.urandom(16).hex())
 
 
-UNKEYED = Machine(
-    "refund-agent",
-    refund_agent.GRAPH,
-    [refund_agent.look_up, refund, refund_agent.deny],
-    effects={"refund"},
-    irreversible={"refund"},
-    once={"refund": "order_id"},
-)
+async def awaited(case, order_id: str, amount: float):
+    return unkeyed(case, order_id, amount)
 
 
-def machine_of(keyed):
-    return refund_agent.MACHINE if keyed else UNKEYED
+def refunding(refund, **declared):
+    refund.__name__ = "refund"
+    actions = [refund_agent.look_up, refund, refund_agent.deny]
+    return Machine("refund-agent", refund_agent.GRAPH, actions, **declared)
+
+
+# Each way in which an author can say that an action is an effect.
+WAYS = {
+    "irreversible": refunding(unkeyed, irreversible={"refund"}),
+    "effects": refunding(unkeyed, effects={"refund"}),
+    "once": refunding(unkeyed, once={"refund": "order_id"}),
+    "effect_key": refunding(keyed),
+    "async": refunding(awaited),
+    "four_arguments": refunding(
+        keyed,
+        effects={"refund"},
+        irreversible={"refund"},
+        once={"refund": "order_id"},
+        approvals={"refund": refund_agent.is_large},
+    ),
+}
 
 
 class AnyOrder(dict):
@@ -48,34 +72,39 @@ class AnyOrder(dict):
         return 40.0
 
 
-def mark_points(reach):
-    def around(owner, name, before=None, after=None):
-        real = getattr(owner, name)
+def mark_points():
+    """Only public names are wrapped, so that the gate's insides can change."""
+    append, step, bank_refund = Ledger.append, Gate.step, refund_agent.bank_refund
 
-        def marked(*arguments, **named):
-            # Each method gets the action, or a call that names it.
-            given = [*arguments, named.get("action")]
-            is_refund = owner is refund_agent or "refund" in [
-                getattr(value, "action", value) for value in given
-            ]
-            if before and is_refund:
-                reach(before)
-            result = real(*arguments, **named)
-            if after and is_refund:
-                reach(after)
-            return result
+    def marked_append(ledger, session, action, inputs, *more, **details):
+        is_intent = details.get("phase") == "intent"
+        if is_intent:
+            reach("before the intent")
+        entry = append(ledger, session, action, inputs, *more, **details)
+        if is_intent:
+            reach("before the intent commits")
+        elif action == "refund" and entry["kind"] == "step":
+            reach("before the outcome commits")
+        return entry
 
-        setattr(owner, name, marked)
+    def marked_step(gate, /, action, *more, **named):
+        reply = step(gate, action, *more, **named)
+        if action == "refund":
+            reach("before the reply")
+        return reply
 
-    around(Gate, "_announce", "before the intent", "before the intent commits")
-    around(Gate, "_perform", "after the intent", "before the outcome")
-    around(refund_agent, "bank_refund", after="during the action")
-    around(Gate, "_record", after="before the outcome commits")
-    around(Gate, "step", after="before the reply")
+    def marked_bank_refund(*arguments, **named):
+        refund_id = bank_refund(*arguments, **named)
+        reach("during the action")
+        return refund_id
+
+    Ledger.append, Gate.step = marked_append, marked_step
+    refund_agent.bank_refund = marked_bank_refund
 
 
-def serve(connection, home, keyed, reached, dies_at=None, fuse=0, fills_at=None, room=0, delay=0):
+def serve(connection, home, way, reached, dies_at=None, fuse=0, fills_at=None, room=0, delay=0):
     """Serve on a socket, as if it were stdio. `reached` is shared, and outlives this process."""
+    global reach
 
     def reach(point):
         reached.value = POINTS.index(point)
@@ -91,6 +120,6 @@ def serve(connection, home, keyed, reached, dies_at=None, fuse=0, fills_at=None,
     sys.stdout = os.fdopen(1, "w", closefd=False)
     os.environ.update(REFUND_AGENT_BANK=str(home / "bank.log"), REFUND_AGENT_DELAY=str(delay))
     refund_agent.ORDERS = AnyOrder()
-    mark_points(reach)
+    mark_points()
     sys.argv = ["refund-agent", "serve", "--home", str(home)]
-    run(machine_of(keyed))
+    run(WAYS[way])

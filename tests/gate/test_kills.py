@@ -1,10 +1,16 @@
 """Real servers die in mid-refund. The bank's own log says whether any money moved twice, or unseen.
 
-The action with no effect_key has a bank that pays whenever it is asked: only the gate protects it.
+An action with no effect_key has a bank that pays whenever it is asked: only the gate protects it.
+
+The random test kills 2,000 servers with --full. The variable KILLS sets any other number:
+
+    KILLS=10000 pytest tests/gate/test_kills.py -k at_random -s
 """
 
 import itertools
+import math
 import multiprocessing
+import os
 import random
 import re
 import signal
@@ -20,7 +26,7 @@ from support import Wire, bodies, store, verified
 
 pytest.importorskip("resource", reason="it takes POSIX to fork a server and limit its files")
 
-from doomed_server import POINTS, machine_of, serve
+from doomed_server import POINTS, WAYS, serve
 
 # The SDK takes most of a second to import, so each server is forked from a process that has it.
 FORKS = multiprocessing.get_context("forkserver")
@@ -28,22 +34,30 @@ SLOW_IMPORTS = ["mcp.server.stdio", "anyio._backends._asyncio", "pytest", "dict_
 FORKS.set_forkserver_preload(SLOW_IMPORTS)
 ONE_AT_A_TIME = threading.Lock()  # multiprocessing's list of children is not safe among threads.
 
-REFUND = "refund", {"amount": 40}
+DENY = "deny", {"reason": "It did not work."}
 IN_AN_EFFECT = POINTS[POINTS.index("after the intent") : POINTS.index("before the reply")]
 RIVALS, TRIES_AN_ORDER = 3, 5
 
-both_kinds = pytest.mark.parametrize("keyed", [True, False], ids=["keyed", "unkeyed"])
+# The least and the most that an author can say run each time, and the other ways with the slow.
+QUICK_WAYS = "irreversible", "four_arguments"
+each_way = pytest.mark.parametrize(
+    "way", [pytest.param(way, marks=[] if way in QUICK_WAYS else pytest.mark.slow) for way in WAYS]
+)
+
+
+def refund(order="A-1"):
+    return "refund", {"order_id": order, "amount": 40}
 
 
 @contextmanager
-def server(home, keyed, **fate):
+def server(home, way, **fate):
     """A client on a new server, which is dead of SIGKILL afterwards. `point` is where it died."""
     ours, theirs = socket.socketpair()
     ours.settimeout(120)
     with ONE_AT_A_TIME, theirs:
         reached = FORKS.RawValue("b")
         reached.value = len(POINTS) - 1  # Between refunds, it is as if one had just ended.
-        child = FORKS.Process(target=serve, args=(theirs, home, keyed, reached), kwargs=fate)
+        child = FORKS.Process(target=serve, args=(theirs, home, way, reached), kwargs=fate)
         child.start()
     pipes = SimpleNamespace(stdin=ours.makefile("w"), stdout=ours.makefile(), kill=child.kill)
     try:
@@ -83,20 +97,23 @@ def settle_by_the_banks_log(gate, home, session, order, intent):
     return gate.settle(session, happened=happened, changes=changes, by="a clerk", intent=intent)
 
 
-def assert_recovers(home, keyed, session, paid, stands):
+def assert_recovers(home, way, session, paid, stands):
     """From that much, rivals get nowhere, and the one way on ends in exactly one payment."""
     assert payments(home)["A-1"] == paid
-    with machine_of(keyed).open(home) as gate, server(home, keyed) as client:
+    with WAYS[way].open(home) as gate, server(home, way) as client:
         assert standing(gate, session) == stands
+        if stands != "found" and WAYS[way].once:
+            assert (
+                client.step(*refund(), session=new_case(client, "A-1"))["error"] == "already_done"
+            )
         if stands != "found":
-            assert client.step(*REFUND, session=new_case(client, "A-1"))["error"] == "already_done"
-            assert "error" in client.step("deny", {"reason": "Too late."}, session=session)
+            assert "error" in client.step(*DENY, session=session)
             assert "error" in client.call("fork_at", sequence_id=2, session=session)
-        reply = client.step(*REFUND, session=session, idempotency_key="k")
-        if stands == "in_doubt" and not keyed:
+        reply = client.step(*refund(), session=session, idempotency_key="k")
+        if stands == "in_doubt" and not WAYS[way].keyed:
             assert reply["error"] == "in_doubt" and payments(home)["A-1"] == paid
             settle_by_the_banks_log(gate, home, session, "A-1", reply["attempt"]["seq"])
-            reply = client.step(*REFUND, session=session, idempotency_key="k")
+            reply = client.step(*refund(), session=session, idempotency_key="k")
         assert reply["state"]["stage"] == standing(gate, session) == "refunded"
     assert payments(home) == {"A-1": 1}
     assert verified(home, reply["receipt"])["problems"] == []
@@ -114,47 +131,54 @@ AFTERMATH = {
 }
 
 
-@both_kinds
+@each_way
 @pytest.mark.parametrize("point", POINTS)
-def test_a_kill_at_each_boundary(home, keyed, point):
-    with server(home, keyed, dies_at=point) as client:
+def test_a_kill_at_each_boundary(home, way, point):
+    with server(home, way, dies_at=point) as client:
         session = new_case(client, "A-1")
         with pytest.raises(ConnectionError):
-            client.step(*REFUND, session=session, idempotency_key="k")
+            client.step(*refund(), session=session, idempotency_key="k")
     assert client.point == point
-    assert_recovers(home, keyed, session, *AFTERMATH[point])
+    assert_recovers(home, way, session, *AFTERMATH[point])
 
 
-@both_kinds
+@each_way
 @pytest.mark.parametrize("point", ["before the intent", "after the intent", "during the action"])
-def test_a_disk_that_fills_in_mid_refund(home, keyed, point):
+def test_a_disk_that_fills_in_mid_refund(home, way, point):
     paid, stands = AFTERMATH[point]
-    with server(home, keyed, fills_at=point) as client:
+    with server(home, way, fills_at=point) as client:
         session = new_case(client, "A-1")
-        replies = [client.step(*REFUND, session=session, idempotency_key="k") for _ in range(3)]
+        replies = [client.step(*refund(), session=session, idempotency_key="k") for _ in range(3)]
     assert replies[0]["error"] == ("in_doubt" if stands == "in_doubt" else "ledger_error")
     assert all("error" in reply for reply in replies)
-    assert_recovers(home, keyed, session, paid, stands)
+    assert_recovers(home, way, session, paid, stands)
 
 
 class Desk:
-    """Rivals that all work on the same order, in shared sessions and their own, then move on."""
+    """Rivals that all work on the same order, in shared sessions and their own, then move on.
 
-    def __init__(self, home, keyed):
-        self.home, self.keyed = home, keyed
+    Without `once` the promise is one payment for each step, so an order then has one session.
+    """
+
+    def __init__(self, home, way):
+        self.home, self.way = home, way
+        self.machine = WAYS[way]
         self.tries, self.sessions = itertools.count(), defaultdict(list)
+        self.first_sessions = {}
         self.deaths, self.answers, self.receipts = [], [], []
         self.stopped = False
 
     def try_a_refund(self, client, gate, order, chance):
-        if not self.sessions[order] or chance.random() < 0.3:
+        if not self.sessions[order] or (self.machine.once and chance.random() < 0.3):
             if not (session := new_case(client, order)):
                 return {"error": "ledger_error"}
+            if not self.machine.once:
+                session = self.first_sessions.setdefault(order, session)
             self.sessions[order].append(session)
         session = chance.choice(self.sessions[order])
-        step = REFUND if chance.random() < 0.9 else ("deny", {"reason": "It did not work."})
+        step = refund(order) if chance.random() < 0.9 else DENY
         reply = client.step(*step, session=session)
-        if reply.get("error") == "in_doubt" and not self.keyed and chance.random() < 0.5:
+        if reply.get("error") == "in_doubt" and not self.machine.keyed and chance.random() < 0.5:
             settle_by_the_banks_log(gate, self.home, session, order, reply["attempt"]["seq"])
         return reply
 
@@ -170,7 +194,7 @@ class Desk:
         if chance.random() < 0.5:
             fate |= {"dies_at": chance.choice(POINTS[:4]), "fuse": chance.uniform(0, 0.02)}
             first_try_at_risk = TRIES_AN_ORDER
-        with server(self.home, self.keyed, **fate) as client:
+        with server(self.home, self.way, **fate) as client:
             killer = threading.Timer(chance.uniform(0, 0.05), client.child.kill)
             with suppress(ConnectionError):
                 for tries in itertools.count():
@@ -195,10 +219,10 @@ class Desk:
     def end_every_doubt(self, client, gate):
         for order, sessions in self.sessions.items():
             for session in sessions:
-                if standing(gate, session) == "in_doubt" and not self.keyed:
+                if standing(gate, session) == "in_doubt" and not self.machine.keyed:
                     settle_by_the_banks_log(gate, self.home, session, order, None)
                 elif standing(gate, session) == "in_doubt":
-                    client.step(*REFUND, session=session)
+                    client.step(*refund(order), session=session)
                 assert standing(gate, session) not in ("running", "in_doubt")
 
     def kills_in_effects(self):
@@ -207,7 +231,7 @@ class Desk:
     def work(self, seed, kills):
         chance = random.Random(seed)
         try:
-            with machine_of(self.keyed).open(self.home) as gate:
+            with self.machine.open(self.home) as gate:
                 while not self.stopped and len(self.deaths) < kills + 200:
                     self.audit(gate, self.one_life(gate, chance))
                     if len(self.deaths) >= kills and self.kills_in_effects() >= kills / 10:
@@ -216,15 +240,16 @@ class Desk:
             self.stopped = True
 
 
-@both_kinds
-def test_kills_at_random_among_rivals_on_a_filling_disk(home, keyed, full):
-    desk, kills = Desk(home, keyed), 1000 if full else 9
-    with machine_of(keyed).open(home) as gate:
+@pytest.mark.parametrize("way", WAYS)
+def test_kills_at_random_among_rivals_on_a_filling_disk(home, way, full):
+    in_all = int(os.environ.get("KILLS") or (2000 if full else 36))
+    desk, kills = Desk(home, way), math.ceil(in_all / len(WAYS))
+    with WAYS[way].open(home) as gate:
         gate.reset_session()
         with ThreadPoolExecutor(RIVALS) as pool:
             list(pool.map(desk.work, range(RIVALS), [kills] * RIVALS))
         desk.audit(gate, desk.sessions.keys())
-        with server(home, keyed) as client:
+        with server(home, way) as client:
             desk.end_every_doubt(client, gate)
     paid, entries = payments(home), bodies(home)
     order_of = {session: order for order, own in desk.sessions.items() for session in own}
@@ -237,5 +262,6 @@ def test_kills_at_random_among_rivals_on_a_filling_disk(home, keyed, full):
     print(f"{len(desk.deaths)} kills, {desk.kills_in_effects()} of them inside an effect")
     print(f"{len(paid)} payments", dict(answers))
     assert len(desk.deaths) >= kills and desk.kills_in_effects() >= kills / 10
-    if full:  # Every kind of trouble has really been met.
-        assert {"busy", "already_done", "in_doubt", "ledger_error"} <= answers.keys()
+    if kills >= 300:  # Every kind of trouble has really been met.
+        assert {"busy", "in_doubt", "ledger_error"} <= answers.keys()
+        assert ("already_done" in answers) == bool(desk.machine.once)
