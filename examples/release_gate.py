@@ -6,12 +6,14 @@ command, and a person approves the tag. Whoever starts the server sets:
     RELEASE_GATE_TEST     the shell command that runs the tests, such as "python -m pytest -q"
     RELEASE_GATE_REPO     the git repository (default: the current folder)
     RELEASE_GATE_TIMEOUT  the seconds after which the tests have failed (default: 600)
+    RELEASE_GATE_PASS     the names of any further variables that the tests need, such as "DB_URL"
 
 The checkout has no untracked file, virtual environment or submodule. The command must test the code
 in its current folder, not an installed copy.
 
-The tests are the commit's own, and run with the server's rights. Whoever can commit can weaken
-them, so look at a commit before you approve its tag.
+The tests are the commit's own. They get only a few harmless variables, but they run as the server's
+user and can read that user's files. Whoever can commit can also weaken them, so look at a commit
+before you approve its tag.
 
 Part of coffee-agents. SPDX-License-Identifier: Apache-2.0
 """
@@ -75,7 +77,8 @@ def run_tests(
     commit = git(repo, "rev-parse", "--verify", "HEAD")
     # In a checkout of its own, nothing that is edited or committed meanwhile changes the result.
     with TemporaryDirectory(ignore_cleanup_errors=True) as checkout:
-        git(checkout, "clone", "--shared", "--no-checkout", "--", repo, ".")
+        no_hooks = f"--config=core.hooksPath={os.devnull}"  # A commit can bring its own.
+        git(checkout, "clone", "--shared", "--no-checkout", no_hooks, "--", repo, ".")
         git(checkout, "checkout", "--detach", commit)
         failure = failure_of(command, checkout)
     tested = {"version": version, "repo": repo, "commit": commit, "failure": failure}
@@ -111,17 +114,24 @@ MACHINE = Machine(
 # ---- Other programs. None may read or write the server's stdio, which is the client's. -----------
 
 
-def child_environment() -> dict[str, str]:
-    """Ours, less the server's secrets and whatever would point git at another folder."""
-    withheld = "LEDGER_KEY", "RELEASE_GATE_TOKEN", "GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"
-    return {name: value for name, value in os.environ.items() if name not in withheld}
+# Nothing else is passed on: it may be a secret, or point git at another folder.
+FOR_TESTS = (
+    *("PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR", "VIRTUAL_ENV", "RELEASE_GATE_REPO"),
+    *("SYSTEMROOT", "COMSPEC", "PATHEXT", "TEMP", "TMP", "USERPROFILE"),  # Windows
+    *("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL"),
+)
+FOR_GIT = *FOR_TESTS, "GIT_CONFIG_GLOBAL", "XDG_CONFIG_HOME", "GNUPGHOME", "SSH_AUTH_SOCK"
+
+
+def environment_of(*names: str) -> dict[str, str]:
+    return {name: os.environ[name] for name in names if name in os.environ}
 
 
 def git(folder: str, *arguments: str) -> str:
     """What git printed. If it says no, that is a Refusal; if it is killed, nobody knows."""
     done = subprocess.run(
         ["git", "-C", folder, *arguments],
-        env=child_environment(),
+        env=environment_of(*FOR_GIT),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         encoding="utf-8",
@@ -136,12 +146,13 @@ def git(folder: str, *arguments: str) -> str:
 def failure_of(command: str, folder: str) -> str | None:
     """How the tests failed, with the end of their output; or None if they passed."""
     seconds = float(os.environ.get("RELEASE_GATE_TIMEOUT") or 600)
+    named = os.environ.get("RELEASE_GATE_PASS", "").replace(",", " ").split()
     with TemporaryFile() as output:  # Not a pipe, which a stray child could hold open for ever.
         tests = subprocess.Popen(
             command,
             shell=True,
             cwd=folder,
-            env=child_environment(),
+            env=environment_of(*FOR_TESTS, *named),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

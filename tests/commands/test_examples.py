@@ -275,3 +275,15 @@ def test_a_servers_tests_get_neither_its_wire_nor_its_secrets(repo, home):
         tested = run_tests(client)
         assert tested["state"]["stage"] == "passed"
         assert client.step("tag", session=tested["session"])["error"] == "awaiting_approval"
+
+
+def test_a_commits_tests_and_hooks_get_only_what_is_allowed(releases, repo, monkeypatch, tmp_path):
+    for name in "THEODOSIA_LEDGER_KEY", "PYPI_TOKEN", "SSH_AUTH_SOCK", "DB_URL":
+        monkeypatch.setenv(name, "ab12")
+    monkeypatch.setenv("RELEASE_GATE_PASS", "DB_URL")
+    (repo.folder / "post-checkout").write_text(f"#!/bin/sh\ntouch '{tmp_path}/hooked'\n")
+    (repo.folder / "post-checkout").chmod(0o755)
+    repo.commit("env | grep ab12; false")
+    repo.git("config", "--global", "core.hooksPath", ".")
+    assert run_tests(releases)["state"]["failure"] == "The tests exited with 1.\nDB_URL=ab12"
+    assert not (tmp_path / "hooked").exists()
