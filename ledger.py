@@ -973,13 +973,16 @@ def os_user() -> str:
         return f"uid {os.getuid()}"
 
 
-def create_private(path: Path) -> None:
+def create_private(path: Path) -> bool:
+    """Make an empty file that only its owner can use. False if it was there already."""
     for folder in reversed(path.parents):
         if not folder.is_dir():
             folder.mkdir(mode=0o700, exist_ok=True)
     # Never open a store that exists: closing it would drop this process's SQLite locks on it.
     with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        return True
+    return False
 
 
 def ends_session(entry: Entry) -> bool:

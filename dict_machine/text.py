@@ -46,6 +46,8 @@ def call_text(entry: Entry, width: int = 60) -> str:
 def phase_text(entry: Entry) -> str:
     """What a person or an effect did, and who it was."""
     phase, by = entry.get("phase"), entry.get("by")
+    if "user" in entry and not f"{by} ".startswith(f"{entry['user']} "):
+        by = f"{by} (OS user {entry['user']})"
     if phase == "settlement":
         fate = "happened" if entry["kind"] == "step" or "happened" in entry else "did not happen"
         return f"settled by {by}: seq {entry.get('intent')} {fate}"

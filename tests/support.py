@@ -9,9 +9,11 @@ import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import httpx2
 from anyio.from_thread import start_blocking_portal
 from hypothesis import strategies as st
 from mcp import Client, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
 
 from ledger import Ledger
 
@@ -135,8 +137,12 @@ class Caller(Tools):
 
 
 @contextmanager
-def connect(target, era=NEW, caller=Caller, **options):
+def connect(target, era=NEW, caller=Caller, token=None, **options):
     mode = "legacy" if era == OLD else "auto"
+    if token := token or getattr(target, "token", None):
+        headers = {"Authorization": f"Bearer {token}"}
+        http = httpx2.AsyncClient(headers=headers, timeout=120, trust_env=False)
+        target = streamable_http_client(str(target), http_client=http)
     with (
         start_blocking_portal() as portal,
         portal.wrap_async_context_manager(Client(target, mode=mode, **options)) as client,
@@ -170,6 +176,10 @@ def process(file, *arguments, **variables):
         child.communicate()
 
 
+class Url(str):
+    token = None  # The one that its server made, if it made one.
+
+
 @contextmanager
 def serve_http(file, home, *flags, **variables):
     """An HTTP server on a free port. It yields the URL and the process."""
@@ -178,7 +188,10 @@ def serve_http(file, home, *flags, **variables):
         line = child.stderr.readline()
         url = re.search(r"http://\S+", line)
         assert url, line + child.stderr.read()
-        yield url[0], child
+        url = Url(url[0])
+        if Path(home, "token").exists():
+            url.token = Path(home, "token").read_text().strip()
+        yield url, child
 
 
 class Wire(Tools):
@@ -207,6 +220,6 @@ class Wire(Tools):
 
 
 @contextmanager
-def wire(file, home, **variables):
-    with process(file, "serve", "--home", home, **variables) as child:
+def wire(file, home, *flags, **variables):
+    with process(file, "serve", "--home", home, *flags, **variables) as child:
         yield Wire(child)

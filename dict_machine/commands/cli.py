@@ -1,13 +1,12 @@
-"""The command line that every agent gets from one call, run(MACHINE); and serve and config."""
+"""The command line that every agent gets from one call, run(MACHINE)."""
 
 import argparse
 import inspect
-import json
 import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,7 +18,13 @@ from dict_machine.commands.decide import (
     settle_command,
 )
 from dict_machine.commands.doctor import doctor_command
-from dict_machine.commands.practice import DEMO_EXAMPLE, demo_command, need_sdk, play_command
+from dict_machine.commands.practice import DEMO_EXAMPLE, demo_command, play_command
+from dict_machine.commands.serve import (
+    add_config_options,
+    add_serve_options,
+    config_command,
+    serve_command,
+)
 from dict_machine.commands.vendor import add_vendor_options, vendor_command
 from dict_machine.commands.viewer import (
     export_command,
@@ -33,7 +38,7 @@ from dict_machine.commands.viewer import (
     watch_command,
 )
 from dict_machine.errors import MachineError
-from dict_machine.machine import EFFECT_KINDS, Reply, Workflow
+from dict_machine.machine import Reply, Workflow
 from dict_machine.serving.describe import (
     GATE_TOOLS,
     VERSION,
@@ -43,18 +48,15 @@ from dict_machine.serving.describe import (
     graph_mermaid,
     graph_text,
 )
-from dict_machine.serving.server import Settings, build_server
-from dict_machine.serving.transports import Workers, serve_http, serve_stdio
 from ledger import (
-    CommandError,
     Commands,
     Ledger,
     Options,
     add_command,
     add_verify_options,
     run_command_line,
+    stamp,
     verify_command,
-    warn,
 )
 
 
@@ -91,7 +93,7 @@ def run(
         commands(subcommands)
     add = partial(add_ours, machine, subcommands)
     add_agent_commands(add, agent)
-    add_deciding_commands(add, machine)
+    add_deciding_commands(add, agent)
     add_reading_commands(add, machine, subcommands)
     subcommands.choices.setdefault("primer", subcommands.choices["demo"])  # Theodosia's name.
 
@@ -102,89 +104,10 @@ def run(
     sys.exit(run_command_line(parser, machine.default_home(), on_open))
 
 
-# ---- serve, render, config -----------------------------------------------------------------------
-
-
-def is_loopback(host: str) -> bool:
-    from ipaddress import ip_address
-
-    try:
-        return host == "localhost" or ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-def check_action_tools(agent: Agent) -> None:
-    for action in agent.machine.actions:
-        if action in GATE_TOOLS or action in agent.tools:
-            raise CommandError(f"The action '{action}' cannot be a tool: one has that name.")
-
-
-def serve_command(agent: Agent, ledger: Ledger, options: Options) -> None:
-    """Serve the workflow to an MCP client."""
-    on_stdio, setting = options.transport == "stdio", agent.machine.setting("TOKEN")
-    token = os.environ.get(setting, "").strip()
-    if not (on_stdio or token or is_loopback(options.host)):
-        raise CommandError(f"To listen on '{options.host}', set {setting} to a long secret.")
-    if not (on_stdio or token) and options.allow_host:
-        raise CommandError(f"To answer to other names, set {setting} to a long secret.")
-    if options.tool_per_action:
-        check_action_tools(agent)
-    need_sdk()
-    settings = Settings(on_stdio, options.strict_errors, options.tool_per_action, options.ask)
-    with closing(Workers(in_order=on_stdio)) as workers:
-        server = build_server(agent, ledger, settings, workers)
-        if on_stdio:
-            serve_stdio(server, workers)
-        else:
-            streams = bool(agent.machine.actions_of("read", *EFFECT_KINDS))
-            serve_http(
-                server, workers, options.host, options.port, token, options.allow_host, streams
-            )
-
-
 def render_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
     """Draw the graph."""
     draw = graph_mermaid if options.mermaid else graph_dot if options.dot else graph_text
     print(draw(machine))
-
-
-def json_entry(name: str, command: str, arguments: list[str]) -> str:
-    return json.dumps({"mcpServers": {name: {"command": command, "args": arguments}}}, indent=2)
-
-
-def toml_entry(name: str, command: str, arguments: list[str]) -> str:
-    values = [json.dumps(value, ensure_ascii=False) for value in (command, arguments)]
-    # Unless it is required, Codex starts without a server that is slow to answer.
-    return "[mcp_servers.{}]\ncommand = {}\nargs = {}\nrequired = true".format(name, *values)
-
-
-def yaml_entry(name: str, command: str, arguments: list[str]) -> str:
-    values = [json.dumps(value, ensure_ascii=False) for value in (command, arguments)]
-    return "mcp:\n  servers:\n    {}:\n      command: {}\n      args: {}".format(name, *values)
-
-
-CLIENTS = {
-    "claude-code": (json_entry, ".mcp.json"),
-    "claude-desktop": (json_entry, "claude_desktop_config.json"),
-    "cursor": (json_entry, ".cursor/mcp.json"),
-    "codex": (toml_entry, "~/.codex/config.toml"),
-    "gemini": (json_entry, "~/.gemini/settings.json"),
-    "fast-agent": (yaml_entry, "fastagent.config.yaml"),
-}
-
-
-def config_command(agent: Agent, ledger: Ledger, options: Options) -> None:
-    """Print the entry that connects a client to this server."""
-    command = [sys.executable]
-    if os.environ.get("UV") and agent.file == Path(__file__).absolute():
-        command = [os.environ["UV"], "run", "--script"]  # Its own environment is only a cache.
-    command += [str(agent.file), "serve", "--home", str(ledger.path.parent)]
-    entry, place = CLIENTS[options.client]
-    print(entry(agent.machine.name, command[0], command[1:]))
-    warn(f"For {options.client}, merge this into {place}.")
-    if ledger.key:
-        warn("Your LEDGER_KEY is not shown. Add it to the entry's env.")
 
 
 # ---- Each command's options ----------------------------------------------------------------------
@@ -193,20 +116,19 @@ Add = Callable[..., argparse.ArgumentParser]
 SESSION_HELP = "a session, a unique prefix of one, its topic, or last"
 
 
-def port_option(text: str) -> int:
-    if not (re.fullmatch("[0-9]{1,5}", text) and int(text) < 2**16):
-        raise argparse.ArgumentTypeError("expected a port from 0 to 65535")
-    return int(text)
-
-
 def count_option(text: str) -> int:
     if not re.fullmatch("[0-9]{1,18}", text):
         raise argparse.ArgumentTypeError("expected a whole number")
     return int(text)
 
 
-def client_option(text: str) -> str:
-    return text.lower().replace(" ", "-").removesuffix("-cli")
+def date_option(text: str) -> str:
+    try:
+        time = datetime.fromisoformat(text.strip())
+        return stamp(time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC))
+    except (ValueError, OverflowError):
+        expected = "expected year-month-day, as in 2026-12-01 or 2026-12-01T09:00, in UTC"
+        raise argparse.ArgumentTypeError(expected) from None
 
 
 def add_ours(
@@ -222,22 +144,7 @@ def add_ours(
 
 
 def add_agent_commands(add: Add, agent: Agent) -> None:
-    serve = add("serve", partial(serve_command, agent))
-    serve.add_argument("--transport", choices=["stdio", "http", "streamable-http"], default="stdio")
-    serve.add_argument("--host", default="127.0.0.1", help="for http (default: %(default)s)")
-    serve.add_argument("--port", type=port_option, default=8000, help="for http (default: 8000)")
-    serve.add_argument(
-        "--allow-host",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="another name or address by which clients reach this server (repeatable)",
-    )
-    serve.add_argument("--strict-errors", action="store_true", help="set isError on any refusal")
-    serve.add_argument("--tool-per-action", action="store_true", help="in place of the step tool")
-    serve.add_argument(
-        "--no-ask", dest="ask", action="store_false", help="never ask for approval in the client"
-    )
+    add_serve_options(add("serve", partial(serve_command, agent)))
     add("demo", partial(demo_command, agent))
     play = add("play", partial(play_command, agent))
     play.add_argument("session", nargs="?", metavar="ID", help="a session to go on with, or last")
@@ -245,14 +152,17 @@ def add_agent_commands(add: Add, agent: Agent) -> None:
     for flag in "--mermaid", "--dot":
         formats.add_argument(flag, action="store_true")
     add("doctor", partial(doctor_command, agent))
-    add("config", partial(config_command, agent)).add_argument(
-        "client", nargs="?", type=client_option, choices=CLIENTS, default="claude-code"
-    )
+    add_config_options(add("config", partial(config_command, agent)))
     add_vendor_options(add("vendor", partial(vendor_command, agent)))
 
 
-def add_deciding_commands(add: Add, machine: Workflow) -> None:
-    add("approvals", partial(approvals_command, machine), "--json")
+def add_deciding_commands(add: Add, agent: Agent) -> None:
+    machine = agent.machine
+    listing = add("approvals", partial(approvals_command, agent), "--json")
+    listing.add_argument("--decided", action="store_true", help="list past decisions instead")
+    listing.add_argument("--since", type=date_option, metavar="DATE", help="with --decided")
+    listing.add_argument("--file", type=Path, help="an export to read, with --decided")
+    listing.add_argument("session", nargs="?", metavar="FILE", help="the same as --file")
     approve = add("approve", partial(approve_command, machine))
     reject = add("reject", partial(reject_command, machine))
     for parser in approve, reject:
@@ -260,6 +170,8 @@ def add_deciding_commands(add: Add, machine: Workflow) -> None:
     reject.add_argument("--reason", help="for the model, and the record")
     settle = add("settle", partial(settle_command, machine))
     settle.add_argument("session", metavar="SESSION", help=SESSION_HELP)
+    for parser in approve, reject, settle:
+        parser.add_argument("--by", metavar="NAME", help="who decides, beside the OS user")
     fate = settle.add_mutually_exclusive_group(required=True)
     fate.add_argument("--happened", action="store_true", help="make it an accepted step")
     fate.add_argument("--not-happened", dest="happened", action="store_false", help="reopen it")
@@ -295,4 +207,5 @@ def add_reading_commands(add: Add, machine: Workflow, commands: Commands) -> Non
     ls.add_argument("session", nargs="?", metavar="FILE", help="the same as --file")
     diff.add_argument("a", metavar="A")
     diff.add_argument("b", metavar="B")
+    export.add_argument("--force", action="store_true", help="replace any other file too")
     export.add_argument("-o", "--output", type=Path, metavar="FILE", help="instead of stdout")

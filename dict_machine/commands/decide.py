@@ -2,53 +2,88 @@
 
 import json
 import sys
+from datetime import datetime
+from functools import partial
 
 from dict_machine.approvals import check_decidable
+from dict_machine.commands.audit import decision_rows, say_decision
+from dict_machine.commands.launch import typed_command
+from dict_machine.commands.viewer import reads_exports
 from dict_machine.doubt import check_in_doubt, check_settlement
 from dict_machine.errors import Refusal
 from dict_machine.gate import Gate
 from dict_machine.machine import Reply, Workflow
-from dict_machine.pending import pending_items
-from dict_machine.session import Session, load
+from dict_machine.pending import Item, pending_items
+from dict_machine.serving.describe import Agent
+from dict_machine.session import load, session_of
 from dict_machine.text import exact_pairs, question_lines
 from ledger import (
+    GREEN,
     RED,
     YELLOW,
     CommandError,
-    Entry,
     Ledger,
     Options,
     os_user,
     printable,
     say,
     say_json,
+    tally_of,
+    utc_now,
 )
 
+TITLES = {
+    "waiting": ("Request {} is waiting", YELLOW),
+    "approved": ("Request {} is approved, and not used yet", GREEN),
+    "running": ("Seq {} is running", None),
+    "in_doubt": ("Seq {} is in doubt", RED),
+}
 
-def say_case(ledger: Ledger, session: Session, entry: Entry) -> None:
-    waits = entry["kind"] == "request"
-    title = "Request {} is waiting" if waits else "Seq {} is in doubt"
+
+def span_text(time: str) -> str:
+    """How far a time is from now, in its largest unit."""
+    seconds = int(abs((utc_now() - datetime.fromisoformat(time)).total_seconds()))
+    for unit, length in ("days", 86400), ("hours", 3600), ("minutes", 60):
+        if seconds >= 2 * length:
+            return f"{seconds // length} {unit}"
+    return "1 second" if seconds == 1 else f"{seconds} seconds"
+
+
+def age_text(item: Item) -> str:
+    age = f"It is {span_text(item.entry['ts'])} old"
+    if item.answer:
+        age += f", and {item.answer['by']} approved it {span_text(item.answer['ts'])} ago"
+    if item.lapses is None:
+        return f"{age}. It does not lapse."
+    fate = "will be in doubt" if item.status == "running" else "lapses"
+    return f"{age}. It {fate} in {span_text(item.lapses)}, at {item.lapses[:19]}Z."
+
+
+def say_case(ledger: Ledger, item: Item) -> None:
+    session, entry, (title, colour) = item.session, item.entry, TITLES[item.status]
     origin = f"session {session.handle}, by {entry.get('by')}, at {entry['ts'][:19]}Z"
-    say(f"{title.format(entry['seq'])}: {origin}", YELLOW if waits else RED)
+    say(f"{title.format(entry['seq'])}: {origin}", colour)
     for line in question_lines(entry, session.state):
         say(line)
     if "effect_key" in entry:
-        say(f"The service was sent the key {entry['effect_key']}.")
-    if waits:
+        say(f"The service was sent the effect key {entry['effect_key']}.")
+    if item.status != "in_doubt":
         return
     for ending in ledger.own_entries(session.handle):
         if entry["seq"] in (ending["seq"], ending.get("intent")) and "returned" in ending:
             say(f"The action returned {ending['returned']}")
-    if session.alive:
+    if entry["kind"] == "contradiction":
+        say(entry["message"])
+    elif session.alive:
         say("Its action is still at work, and may yet act.")
-    elif entry["kind"] == "intent":
+    else:
         say("A request that it sent, or a program that it started, may still be at work.")
 
 
-def says_yes(ledger: Ledger, session: Session, entry: Entry, question: str) -> bool:
+def says_yes(ledger: Ledger, item: Item, question: str) -> bool:
     if not (sys.stdin and sys.stdin.isatty()):  # Or a model could pipe in a "y".
         raise CommandError("Only a person may decide this, and standard input is not a terminal.")
-    say_case(ledger, session, entry)
+    say_case(ledger, item)
     try:
         return input(f"{printable(question)} [y/N] ").strip().lower() in ("y", "yes")
     except EOFError:
@@ -63,48 +98,101 @@ def conclude(reply: Reply | None, done: str) -> int:
     return 0 if reply else 1
 
 
-def approvals_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
-    """List what waits for a person's approval, and what is in doubt."""
-    items = [i for i in pending_items(machine, ledger) if i.status in ("waiting", "in_doubt")]
+def next_move(agent: Agent, ledger: Ledger, item: Item) -> str:
+    command, seq = partial(typed_command, agent, ledger), item.entry["seq"]
+    if item.status == "waiting":
+        return f"Decide with `{command(f'approve {seq}')}`, or put reject for approve."
+    if item.status == "approved":
+        return f"To take that back, run `{command(f'reject {seq}')}`."
+    if item.status == "running":
+        return "Wait for it to end."
+    settle = command(f"settle {item.session.handle} --happened")
+    return f"Find out what happened. Then run `{settle}`, or the same with --not-happened."
+
+
+@reads_exports
+def list_decisions(machine: Workflow, ledger: Ledger, options: Options) -> None:
+    if options.session:
+        raise CommandError(f"There is no file '{options.session}'.")
+    check_store_exists(ledger)
+    # A file may be another agent's, so only its own entries say when a yes lapses.
+    add_up = tally_of if options.file else partial(session_of, machine)
+    rows = list(decision_rows(ledger, add_up, options.since or ""))
+    if options.json:
+        say_json(rows)
+        return
+    for row in rows:
+        say_decision(row)
+    if not rows:
+        say("Nothing was decided in that time." if options.since else "Nothing has been decided.")
+
+
+def check_store_exists(ledger: Ledger) -> None:
+    """In the wrong folder, "Nothing is waiting" would be a lie."""
+    if not ledger.newest():
+        advice = "If the server keeps its store elsewhere, give --home."
+        raise CommandError(f"There is no store with any entry at {ledger.path}. {advice}")
+
+
+def approvals_command(agent: Agent, ledger: Ledger, options: Options) -> None:
+    """List what waits, is approved, runs or is in doubt; or what people have decided."""
+    if options.decided:
+        list_decisions(agent.machine, ledger, options)
+        return
+    if options.since or options.file or options.session:
+        raise CommandError("A date or a file goes with --decided.")
+    check_store_exists(ledger)
+    items = list(pending_items(agent.machine, ledger))
     if options.json:
         say_json([item.as_json() for item in items])
         return
-    for status, session, entry, _ in items:
-        say_case(ledger, session, entry)
-        if status == "waiting":
-            say(f"Decide with `approve {entry['seq']}` or `reject {entry['seq']}`.")
-        else:
-            say(f"Find out, then `settle {session.handle} --happened` or `--not-happened`.")
+    for item in items:
+        say_case(ledger, item)
+        say(age_text(item))
+        say(next_move(agent, ledger, item))
         say()
     if not items:
         say("Nothing is waiting, and nothing is in doubt.")
 
 
+def decider(options: Options) -> str:
+    if options.by is None:
+        return os_user()
+    if not (options.by.strip() and options.by.isprintable() and len(options.by) <= 200):
+        raise CommandError("--by takes a name, on one line, of at most 200 characters.")
+    return str(options.by.strip())
+
+
 def agrees_to(machine: Workflow, ledger: Ledger, seq: int, approves: bool) -> bool:
+    check_store_exists(ledger)
     try:
         session, request = check_decidable(machine, ledger, seq, approves)
     except Refusal as refused:
         raise CommandError(str(refused)) from None
     verb = "Approve" if approves else "Reject"
-    return says_yes(ledger, session, request, f"{verb} this {request['action']}?")
+    item = Item("waiting" if session.waiting == request else "approved", session, request)
+    return says_yes(ledger, item, f"{verb} this {request['action']}?")
 
 
 def approve_command(machine: Workflow, ledger: Ledger, options: Options) -> int:
     """Show a waiting call, and approve it if you say yes."""
+    by = decider(options)
     agreed = agrees_to(machine, ledger, options.seq, approves=True)
-    reply = Gate(machine, ledger).approve(options.seq, by=os_user()) if agreed else None
+    reply = Gate(machine, ledger).approve(options.seq, by=by) if agreed else None
     return conclude(reply, "Approved: the agent can repeat its call now.")
 
 
 def reject_command(machine: Workflow, ledger: Ledger, options: Options) -> int:
     """Show a call that waits or has an unused approval, and reject it if you say yes."""
+    by = decider(options)
     gate, agreed = Gate(machine, ledger), agrees_to(machine, ledger, options.seq, approves=False)
-    reply = gate.reject(options.seq, by=os_user(), reason=options.reason) if agreed else None
+    reply = gate.reject(options.seq, by=by, reason=options.reason) if agreed else None
     return conclude(reply, "Rejected.")
 
 
 def settle_command(machine: Workflow, ledger: Ledger, options: Options) -> int:
     """Show a call that is in doubt, and record whether it happened."""
+    by = decider(options)
     try:
         given = json.loads(options.changes or "{}")
     except (ValueError, RecursionError) as error:
@@ -118,7 +206,11 @@ def settle_command(machine: Workflow, ledger: Ledger, options: Options) -> int:
     fate = "happened" if options.happened else "did NOT happen, so that it may be taken again"
     setting = f", and set {', '.join(exact_pairs(changes))}" if changes else ""
     reply = None
-    if says_yes(ledger, session, intent, f"Record that this {intent['action']} {fate}{setting}?"):
+    if says_yes(
+        ledger,
+        Item("in_doubt", session, intent),
+        f"Record that this {intent['action']} {fate}{setting}?",
+    ):
         found = {"happened": options.happened, "changes": changes, "intent": intent["seq"]}
-        reply = Gate(machine, ledger).settle(session.handle, by=os_user(), **found)
+        reply = Gate(machine, ledger).settle(session.handle, by=by, **found)
     return conclude(reply, "Settled.")

@@ -39,6 +39,7 @@ from ledger import (
     create_private,
     damaged,
     fault_text,
+    file_links,
     looks_like_a_store,
     receipt_of,
     replay,
@@ -282,6 +283,18 @@ def last_entry(ledger: Ledger) -> Entry:
     return newest[0]
 
 
+def is_extended_by(ledger: Ledger, file: Path) -> bool:
+    """Whether a file is an earlier export of this chain, so that to replace it loses nothing."""
+    entries = ledger.entries()
+    for _, exported, stored_hash, fault in file_links(file, ledger.key):
+        entry = next(entries, None)
+        if entry is None or damaged(entry) or entry["hash"] != stored_hash:
+            return False
+        if fault not in (None, "no_key") and exported.get("erased_by") != entry.get("erased_by", 0):
+            return False  # It was edited, which may be evidence too.
+    return True
+
+
 def export_command(ledger: Ledger, options: Options) -> None:
     """Write the chain as ledger.jsonl."""
     last_entry(ledger)  # An empty export would look like a success.
@@ -291,7 +304,10 @@ def export_command(ledger: Ledger, options: Options) -> None:
     target = options.output.resolve()
     if target.exists() and (not target.is_file() or looks_like_a_store(target)):
         raise LedgerError(f"{options.output} is a store or a folder. Name another file.")
-    # An older export is evidence: it is replaced only by a whole new one.
+    # An older export is evidence: it is replaced only by a whole new one that has all of it.
+    if target.exists() and not (options.force or is_extended_by(ledger, target)):
+        advice = "Name another file, or give --force to replace it."
+        raise LedgerError(f"{options.output} is not an export that this chain extends. {advice}")
     draft = target.with_name(f"{target.name}.{os.getpid()}.part")
     create_private(draft)
     try:

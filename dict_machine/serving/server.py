@@ -7,7 +7,7 @@ import gc
 import inspect
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import count
@@ -24,6 +24,8 @@ from dict_machine.rules import open_actions
 from dict_machine.serving.commits import SharedLedger
 from dict_machine.serving.describe import DRAWINGS, VERSION, Agent, instructions, tool_list
 from dict_machine.serving.dialogs import APPROVAL_FORM, meaning_of_answer, question_for
+from dict_machine.serving.notices import Notices
+from dict_machine.serving.tokens import CALLERS_NAME
 from dict_machine.serving.transports import Workers
 from dict_machine.session import Session
 from ledger import Entry, Ledger, LedgerError, os_user, printable, shorten
@@ -40,6 +42,8 @@ class Settings(NamedTuple):
     strict_errors: bool  # Whether every refusal sets isError.
     per_action: bool  # Whether each action is a tool, in place of `step`.
     may_ask: bool  # Whether to put a request for approval to the client's user.
+    on_wait: Sequence[str] = ()  # The command that tells a person of a request or a doubt.
+    typed_command: Callable[[str], str] = str  # A command's words, as a person must type them.
 
 
 class ToolCall(NamedTuple):
@@ -131,15 +135,18 @@ class Handlers:
         keeps_session = settings.on_stdio and not (self.machine.acts or agent.tools)
         keeps_session = keeps_session and settings.per_action
         self.tools = {t["name"]: t for t in tool_list(agent, settings.per_action, keeps_session)}
+        self.notices = Notices(self.machine, ledger, settings.on_wait)
         self.callers: dict[str, Caller] = {}  # By connection, the longest idle first.
         self.asked: dict[str, tuple[ToolCall, Reply]] = {}  # By the token that an answer brings.
 
     def caller_of(self, context: Any) -> Caller:
-        connection = "stdio"
+        connection, name = "stdio", None
         if not self.settings.on_stdio:
-            headers = context.request.headers
-            connection = headers.get("mcp-session-id", "") if has_connection(context) else ""
+            name = context.request.scope.get(CALLERS_NAME)
+            header = has_connection(context) and context.request.headers.get("mcp-session-id")
+            connection = f"{name} {header}" if header else ""
         caller = self.callers.get(connection) or Caller(per_action=self.settings.per_action)
+        caller.name, caller.command = name, self.settings.typed_command
         hello = context.session.client_params
         caller.client = shorten(printable(hello.client_info.name[:50]), 40) if hello else ""
         caller.default = self.default_for(context, bool(connection))
@@ -164,6 +171,7 @@ class Handlers:
         # An effect that has begun is never a ledger_error, so this runs none a second time.
         if reply.get("error") == "ledger_error" and self.ledger.failed_in_company:
             reply = self.alone(caller, work)
+        self.notices.after(reply)
         return reply
 
     async def result_of(self, work: Callable[..., Any], *arguments: Any) -> Any:

@@ -4,7 +4,6 @@ No action runs on the event loop: it would stall every other request, and could 
 of its own.
 """
 
-import hmac
 import json
 import os
 import re
@@ -16,8 +15,9 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import redirect_stdout, suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
+from dict_machine.serving.tokens import Names, with_tokens
 from ledger import warn
 
 MAX_WORKERS = 500
@@ -181,22 +181,10 @@ def serve_stdio(server: Any, workers: Workers) -> None:
 # ---- HTTP ----------------------------------------------------------------------------------------
 
 
-def with_token(app: Any, token: str) -> Any:
-    """An ASGI app that lets through only the requests that bear the token."""
-
-    async def guarded(scope: Any, receive: Any, send: Any) -> None:
-        if scope["type"] == "lifespan":
-            await app(scope, receive, send)
-            return
-        scheme, _, offered = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        if scheme.lower() == b"bearer" and hmac.compare_digest(offered.strip(), token.encode()):
-            await app(scope, receive, send)
-            return
-        headers = [(b"www-authenticate", b"Bearer"), (b"content-type", b"text/plain")]
-        await send({"type": "http.response.start", "status": 401, "headers": headers})
-        await send({"type": "http.response.body", "body": b"Send Authorization: Bearer TOKEN.\n"})
-
-    return guarded
+class Address(NamedTuple):
+    host: str
+    port: int
+    more_names: Sequence[str]  # by which clients reach this server
 
 
 def counting_requests(app: Any, unanswered: set[object]) -> Any:
@@ -217,11 +205,10 @@ def counting_requests(app: Any, unanswered: set[object]) -> Any:
 def serve_http(
     server: Any,
     workers: Workers,
-    host: str,
-    port: int,
-    token: str,
-    more_names: Sequence[str],
+    address: Address,
+    read_names: Callable[[], Names] | None,
     streams: bool,
+    on_listening: Callable[[str], None],
 ) -> None:
     import socket
 
@@ -229,9 +216,12 @@ def serve_http(
     from mcp.server.transport_security import TransportSecuritySettings
 
     # A web page can reach a local port. Only the Host and Origin headers give it away.
+    host, port, more_names = address
     name = f"[{host}]" if ":" in host else host
-    everywhere = host in ("0.0.0.0", "::")
-    names = [*LOOPBACK_NAMES, socket.gethostname() if everywhere else name, *more_names]
+    everywhere = host in ("0.0.0.0", "::", "")
+    if everywhere:
+        name = socket.gethostname()
+    names = [*LOOPBACK_NAMES, name, *more_names]
     hosts = [known + any_port for known in names for any_port in ("", ":*")]
     origins = [f"{scheme}://{known}" for known in hosts for scheme in ("http", "https")]
     security = TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
@@ -241,11 +231,15 @@ def serve_http(
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.create_server((host, port), family=family, backlog=1024) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        warn(f"Serving {server.name} at http://{name}:{listener.getsockname()[1]}/mcp")
+        url = f"http://{name}:{listener.getsockname()[1]}/mcp"
+        warn(f"Serving {server.name} at {url}")
+        on_listening(url)
         if everywhere:
             warn(f"It answers to the names {', '.join(names)}. Add others with --allow-host.")
-        app = with_token(app, token) if token else app
-        web = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
+        app = with_tokens(app, read_names) if read_names else app
+        # Clients drop an idle connection after 5 seconds. To do so then too would lose a request.
+        config = uvicorn.Config(app, log_level="warning", ws="none", timeout_keep_alive=75)
+        web = uvicorn.Server(config)
         # Off the main thread, uvicorn leaves signals to Workers. Itself, it would cut replies off.
         serving = threading.Thread(target=web.run, args=[[listener]], daemon=True)
         serving.start()

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import sqlite3
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -99,14 +100,32 @@ def test_a_token_does_not_replace_the_host_and_origin_checks(home):
     ],
 )
 def test_nothing_beyond_loopback_is_served_without_a_token(flags):
-    done = command(COFFEE, "serve", "--transport", "streamable-http", "--port", 0, *flags, code=1)
-    assert "set COFFEE_AGENT_TOKEN" in done.stderr
+    done = command(
+        COFFEE, "serve", "--transport", "streamable-http", "--port", 0, *flags, "--no-token", code=1
+    )
+    assert "for loopback alone" in done.stderr
 
 
 @pytest.mark.slow
 def test_a_port_in_use_is_one_line(home):
-    with serve_http(COFFEE, home) as (url, _):
+    with serve_http(COFFEE, home, "--no-token") as (url, _):
         assert status_of(url, {}) == 200
         assert status_of(url, {"Host": "other.example"}) == 421
         done = command(COFFEE, "serve", "--transport", "http", "--port", urlsplit(url).port, code=1)
     assert len(done.stderr.splitlines()) == 1 and str(urlsplit(url).port) in done.stderr
+
+
+def test_with_no_option_a_server_makes_a_token_and_never_shows_it(home):
+    tokens = set()
+    for _ in range(2):  # It keeps its token, so a restart disconnects nobody.
+        with serve_http(COFFEE, home) as (url, child), connect(url) as client:
+            assert status_of(url, {}) == 401
+            walk(client, ORDER[:1])
+            said = "".join(child.stderr.readline() for _ in range(4))
+            tokens.add(url.token)
+    [token] = tokens
+    assert len(token) >= 32 and token not in said + json.dumps(bodies(home))
+    assert all(f"{name} mcp add" in said for name in ("claude", "codex", "gemini"))
+    assert str(home / "token") in said
+    if os.name == "posix":
+        assert (home / "token").stat().st_mode & 0o777 == 0o600

@@ -41,7 +41,7 @@ def test_the_typescript_client_finishes_through_a_kill_and_refusals(tmp_path, ho
 
 @pytest.mark.parametrize("agent", [COFFEE, TRIAGE])
 def test_the_general_conformance_scenarios_pass(tmp_path, home, agent):
-    with serve_http(agent, home) as (url, _):
+    with serve_http(agent, home, "--no-token") as (url, _):
         for scenario in SCENARIOS:
             shown = node(CONFORMANCE, "server", "--url", url, "--scenario", scenario, cwd=tmp_path)
             assert re.search(r"Passed: ([1-9]\d*)/\1, 0 failed", shown), shown

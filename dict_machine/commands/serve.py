@@ -1,0 +1,204 @@
+"""serve and config: starting the server, and telling a client how to reach it."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from dict_machine.commands.launch import launch_words, typed_command
+from dict_machine.commands.practice import need_sdk
+from dict_machine.machine import EFFECT_KINDS
+from dict_machine.serving.describe import GATE_TOOLS, Agent
+from dict_machine.serving.server import Settings, build_server
+from dict_machine.serving.tokens import Names, make_token, named_tokens, shared_token
+from dict_machine.serving.transports import Address, Workers, serve_http, serve_stdio
+from ledger import CommandError, Ledger, Options, warn
+
+# ---- serve ---------------------------------------------------------------------------------------
+
+
+def is_loopback(host: str) -> bool:
+    from ipaddress import ip_address
+
+    try:
+        return host == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def check_serve_options(agent: Agent, options: Options) -> None:
+    if options.transport == "stdio" and (options.tokens or options.no_token):
+        raise CommandError("Tokens are for a shared server. Add --transport http.")
+    if options.no_token and (options.allow_host or not is_loopback(options.host)):
+        raise CommandError("--no-token is for loopback alone, with no --allow-host.")
+    for action in agent.machine.actions:
+        if options.tool_per_action and (action in GATE_TOOLS or action in agent.tools):
+            raise CommandError(f"The action '{action}' cannot be a tool: one has that name.")
+
+
+def tokens_for(
+    agent: Agent, ledger: Ledger, options: Options
+) -> tuple[Callable[[], Names], str, str]:
+    """How to read the tokens, where they are, and how a shell can get at one."""
+    setting = agent.machine.setting("TOKEN")
+    if options.tokens:
+        where = f"Each caller has a token of its own in {options.tokens}, and sets {setting} to it."
+        return partial(named_tokens, options.tokens), where, f"${setting}"
+    if token := os.environ.get(setting, "").strip():
+        return lambda: {token.encode(): None}, f"Its token is in {setting}.", f"${setting}"
+    file = ledger.path.with_name("token")
+    make_token(file)
+    return (
+        partial(shared_token, file),
+        f"Its token is in {file}.",
+        f"$(cat {shlex.quote(str(file))})",
+    )
+
+
+def say_how_to_connect(agent: Agent, where: str, token: str, url: str) -> None:
+    name, setting = agent.machine.name, agent.machine.setting("TOKEN")
+    header = f' --header "Authorization: Bearer {token}"' if token else ""
+    codex = f"codex mcp add {name} --url {url}"
+    if token:  # Codex reads the variable each time that it starts.
+        codex = f'export {setting}="{token}"; {codex} --bearer-token-env-var {setting}'
+    warn(f"{where} To connect a client:")
+    warn(f"  claude mcp add --transport http {name} {url}{header}")
+    warn(f"  gemini mcp add --transport http {name} {url}{header}")
+    warn(f"  {codex}")
+
+
+def say_what_stdio_waits_for(agent: Agent, ledger: Ledger) -> None:
+    command = partial(typed_command, agent, ledger)
+    warn(f"{agent.machine.name} is waiting for an MCP client to send JSON-RPC on standard input.")
+    warn("A client starts this server by itself. Press Ctrl-C, and try one of these:")
+    warn(f"  {command('play')}      # Take the model's place.")
+    warn(f"  {command('config')}    # Print the entry that connects a client.")
+
+
+def serve_command(agent: Agent, ledger: Ledger, options: Options) -> None:
+    """Serve the workflow to an MCP client."""
+    check_serve_options(agent, options)
+    need_sdk()
+    on_stdio = options.transport == "stdio"
+    read_names, where, token = None, "It takes no token, so any local program can use it.", ""
+    if not (on_stdio or options.no_token):
+        read_names, where, token = tokens_for(agent, ledger, options)
+        if not read_names():
+            raise CommandError(f"{options.tokens} has no line of NAME TOKEN.")
+    if on_stdio and os.isatty(0):
+        say_what_stdio_waits_for(agent, ledger)
+    settings = Settings(
+        on_stdio,
+        options.strict_errors,
+        options.tool_per_action,
+        options.ask,
+        options.on_wait,
+        partial(typed_command, agent, ledger),
+    )
+    with closing(Workers(in_order=on_stdio)) as workers:
+        server = build_server(agent, ledger, settings, workers)
+        if on_stdio:
+            serve_stdio(server, workers)
+            return
+        address = Address(options.host, options.port, options.allow_host)
+        streams = bool(agent.machine.actions_of("read", *EFFECT_KINDS))
+        on_listening = partial(say_how_to_connect, agent, where, token)
+        serve_http(server, workers, address, read_names, streams, on_listening)
+
+
+def port_option(text: str) -> int:
+    if not (re.fullmatch("[0-9]{1,5}", text) and int(text) < 2**16):
+        raise argparse.ArgumentTypeError("expected a port from 0 to 65535")
+    return int(text)
+
+
+def command_option(text: str) -> list[str]:
+    if os.name == "nt":
+        text = text.replace("\\", "\\\\")  # There, a backslash is part of a path.
+    try:
+        words = shlex.split(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError("it has a quote that is never closed") from None
+    if not words:
+        raise argparse.ArgumentTypeError("expected a program, and any arguments")
+    return [os.path.expanduser(word) for word in words]
+
+
+def add_serve_options(serve: argparse.ArgumentParser) -> None:
+    add = serve.add_argument
+    add("--transport", choices=["stdio", "http", "streamable-http"], default="stdio")
+    add("--host", default="127.0.0.1", help="for http (default: %(default)s)")
+    add("--port", type=port_option, default=8000, help="for http (default: 8000)")
+    add(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="another name or address by which clients reach this server (repeatable)",
+    )
+    tokens = serve.add_mutually_exclusive_group()
+    tokens.add_argument("--tokens", type=Path, metavar="FILE", help="lines of NAME TOKEN, for http")
+    tokens.add_argument("--no-token", action="store_true", help="let in any local program")
+    add(
+        "--on-wait",
+        type=command_option,
+        default=[],
+        metavar="COMMAND",
+        help="run this for each new request and doubt, which it gets as JSON on standard input",
+    )
+    add("--strict-errors", action="store_true", help="set isError on any refusal")
+    add("--tool-per-action", action="store_true", help="in place of the step tool")
+    add("--no-ask", dest="ask", action="store_false", help="never ask for approval in the client")
+
+
+# ---- config --------------------------------------------------------------------------------------
+
+
+def json_entry(name: str, command: str, arguments: list[str]) -> str:
+    return json.dumps({"mcpServers": {name: {"command": command, "args": arguments}}}, indent=2)
+
+
+def toml_entry(name: str, command: str, arguments: list[str]) -> str:
+    values = [json.dumps(value, ensure_ascii=False) for value in (command, arguments)]
+    # Unless it is required, Codex starts without a server that is slow to answer.
+    return "[mcp_servers.{}]\ncommand = {}\nargs = {}\nrequired = true".format(name, *values)
+
+
+def yaml_entry(name: str, command: str, arguments: list[str]) -> str:
+    values = [json.dumps(value, ensure_ascii=False) for value in (command, arguments)]
+    return "mcp:\n  servers:\n    {}:\n      command: {}\n      args: {}".format(name, *values)
+
+
+CLIENTS = {
+    "claude-code": (json_entry, ".mcp.json"),
+    "claude-desktop": (json_entry, "claude_desktop_config.json"),
+    "cursor": (json_entry, ".cursor/mcp.json"),
+    "codex": (toml_entry, "~/.codex/config.toml"),
+    "gemini": (json_entry, "~/.gemini/settings.json"),
+    "fast-agent": (yaml_entry, "fastagent.config.yaml"),
+}
+
+
+def config_command(agent: Agent, ledger: Ledger, options: Options) -> None:
+    """Print the entry that connects a client to this server."""
+    command = [*launch_words(agent.file), "serve", "--home", str(ledger.path.parent)]
+    entry, place = CLIENTS[options.client]
+    print(entry(agent.machine.name, command[0], command[1:]))
+    warn(f"For {options.client}, merge this into {place}.")
+    if ledger.key:
+        warn("Your LEDGER_KEY is not shown. Add it to the entry's env.")
+
+
+def client_option(text: str) -> str:
+    return text.lower().replace(" ", "-").removesuffix("-cli")
+
+
+def add_config_options(config: argparse.ArgumentParser) -> None:
+    config.add_argument(
+        "client", nargs="?", type=client_option, choices=CLIENTS, default="claude-code"
+    )

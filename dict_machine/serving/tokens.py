@@ -1,0 +1,109 @@
+"""Who may call a shared server. A token is never printed, logged or recorded."""
+
+import hmac
+import json
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ledger import CommandError, create_private, warn
+
+SHORTEST_TOKEN = 16  # characters
+MAX_TOKEN_FILE_BYTES = 1_000_000
+CALLERS_NAME = "coffee_agents.caller"  # Where a request's ASGI scope has it.
+
+Names = dict[bytes, str | None]  # The caller that has each token. A shared token has no name.
+
+
+def private_text(path: Path) -> str:
+    with path.open("rb") as file:
+        if os.name == "posix" and os.fstat(file.fileno()).st_mode & 0o077:
+            raise CommandError(f"Others can read or write {path}. Run `chmod 600` on it.")
+        data = file.read(MAX_TOKEN_FILE_BYTES + 1)
+    if len(data) > MAX_TOKEN_FILE_BYTES:
+        raise CommandError(f"{path} may take at most {MAX_TOKEN_FILE_BYTES:,} bytes.")
+    return data.decode(json.detect_encoding(data), "replace")
+
+
+def check_token(token: str, where: str) -> bytes:
+    if not re.fullmatch(f"[!-~]{{{SHORTEST_TOKEN},}}", token):
+        needs = f"at least {SHORTEST_TOKEN} characters of ASCII, with no spaces"
+        raise CommandError(f"{where}: the token is too short, or cannot be sent. It needs {needs}.")
+    return token.encode()
+
+
+def make_token(path: Path) -> None:
+    """Write a new token, unless there is one. Of two servers that start at once, one wins."""
+    import secrets
+
+    if path.exists():
+        return
+    draft = path.with_name(f"{path.name}.{os.getpid()}.part")
+    create_private(draft)
+    try:
+        draft.write_text(secrets.token_urlsafe(32) + "\n")
+        with suppress(FileExistsError):
+            os.link(draft, path)
+    finally:
+        draft.unlink()
+
+
+def shared_token(path: Path) -> Names:
+    return {check_token(private_text(path).strip(), str(path)): None}
+
+
+def named_tokens(path: Path) -> Names:
+    """Lines of NAME TOKEN. No error quotes a line, since any word of it may be a token."""
+    names: Names = {}
+    for number, line in enumerate(private_text(path).splitlines(), 1):
+        where = f"{path}, line {number}"
+        words = re.sub(r"(^|\s)#(\s.*|$)|^\s*#.*", "", line).split()
+        if not words:
+            continue
+        if len(words) != 2 or not re.fullmatch(r"[\w.@-]{1,40}", words[0]):
+            name = "A name has at most 40 letters, digits, dots, dashes or @"
+            raise CommandError(f"{where}: expected a name, a space and a token. {name}.")
+        token = check_token(words[1], where)
+        if token in names:
+            raise CommandError(f"{where}: the token is repeated from an earlier line.")
+        names[token] = words[0]
+    return names
+
+
+def with_tokens(app: Any, read_names: Callable[[], Names]) -> Any:
+    """An ASGI app that lets through only the requests that bear a token.
+
+    The tokens are read for each request, so one that is taken out stops working at once.
+    """
+    last_trouble = ""
+
+    def names_now() -> Names:
+        nonlocal last_trouble
+        try:
+            names = read_names()
+        except (CommandError, OSError) as error:
+            # To go on with the tokens of before would keep one that was meant to be revoked.
+            if str(error) != last_trouble:
+                warn(f"Every caller is refused until this is mended: {error}")
+            last_trouble = str(error)
+            return {}
+        last_trouble = ""
+        return names
+
+    async def guarded(scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] == "lifespan":
+            await app(scope, receive, send)
+            return
+        scheme, _, offered = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        for token, name in names_now().items():
+            if scheme.lower() == b"bearer" and hmac.compare_digest(offered.strip(), token):
+                await app(scope | {CALLERS_NAME: name}, receive, send)
+                return
+        headers = [(b"www-authenticate", b"Bearer"), (b"content-type", b"text/plain")]
+        await send({"type": "http.response.start", "status": 401, "headers": headers})
+        await send({"type": "http.response.body", "body": b"Send Authorization: Bearer TOKEN.\n"})
+
+    return guarded
