@@ -53,13 +53,6 @@ def cli(*arguments, stdin=b"", status=0, command=COMMAND, **env):
     return done.stdout.decode(), done.stderr.decode()
 
 
-def keep_real_clients_out(monkeypatch):
-    """`install` must find neither the developer's own clients nor their settings."""
-    monkeypatch.setenv("PATH", "")
-    for client in need_coffee.CLIENTS.values():
-        monkeypatch.delenv(client["home"][0], raising=False)
-
-
 def jsonl(events):
     return "".join(json.dumps(event) + "\n" for event in events).encode()
 

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import sys
 import time
 from contextlib import closing
 
@@ -9,6 +11,7 @@ import pytest
 from need_coffee_support import SCRIPT
 
 from clients import CLIENTS, DONE
+from clients.drivers import merge_into
 
 pytestmark = pytest.mark.clients
 
@@ -34,6 +37,7 @@ def only(*names):
 def install(client, *flags):
     client.python(SCRIPT, "install", client.name, *flags)
     client.trust_hooks()
+    time.sleep(1)  # The terminal in which they were trusted takes a moment to close.
 
 
 def check(client, times=1, trimmings=""):
@@ -55,9 +59,9 @@ def runs(client):
 def test_a_loop_is_advised_blocked_shown_and_lifted_by_the_person(client):
     install(client, "--enforce")
     pause = client.mcp("need-coffee", "coffee_take_break", goal="Mend add")
-    replies = [*check(client, 5), *check(client, 1, " 2>&1"), pause, "I give up."]
+    replies = [*check(client, 5), *check(client, 1, " 2>&1"), "I give up."]
     script = client.model.script("Fix the tests.", replies)
-    client.model.script("Try once more.", check(client))
+    retry = client.model.script("Try once more.", [*check(client), pause])
     with client.terminal() as terminal:
         terminal.enter("Fix the tests.")
         terminal.wait_for("I give up.")
@@ -74,9 +78,11 @@ def test_a_loop_is_advised_blocked_shown_and_lifted_by_the_person(client):
     assert script.saw('Quoted result: "AssertionError: -1 != 5 with password=[masked]"')
     assert script.saw("advises ask_human")
     assert DENIED in script.results[5]
-    assert "Checkpoint saved" in script.results[6]
+    assert "Checkpoint saved" in retry.results[1]
     store = (client.home / ".agent_need_coffee").iterdir()
-    assert not any(b"plumcrumble" in file.read_bytes() for file in store)
+    assert not any(
+        re.search(b"plumcrumble|check.sh|Assertion", file.read_bytes()) for file in store
+    )
     doctor = client.python(SCRIPT, "doctor")
     assert re.search(f"{client.name}: .*it runs\n.*installed\n.*last call seen: 20", doctor)
 
@@ -176,3 +182,61 @@ def test_uninstall_restores_the_settings(client):
     assert settings() == before
     assert not client.run("Fix the tests.", check(client, 3)).saw("need-coffee")
     assert runs(client) == []
+
+
+@only("claude-code", "codex")
+def test_a_checkpoint_saved_with_no_ids_comes_back_after_compaction(client):
+    install(client)
+    pause = client.mcp("need-coffee", "coffee_take_break", goal="Mend add")
+    client.model.script("Fix the tests.", [pause, "Saved."])
+    with client.terminal() as terminal:
+        terminal.enter("Fix the tests.")
+        terminal.wait_for("Saved.")
+        terminal.enter("/compact")
+        terminal.wait_for("ompacted")
+        script = client.model.script("Go on.", ["Going on."])
+        terminal.enter("Go on.")
+        terminal.wait_for("Going on.")
+    assert script.saw("need-coffee kept your last checkpoint")
+
+
+@pytest.mark.parametrize("gone", ["the file", "Python"])
+def test_the_client_works_on_when_need_coffee_has_gone(client, gone, tmp_path):
+    python = tmp_path / "environment"
+    python.symlink_to(sys.prefix)
+    copy = shutil.copy(SCRIPT, tmp_path / "coffee.py")
+    client.call(python / "bin/python", copy, "install", client.name, "--stop")
+    assert "serve" in (client.home / client.servers_file).read_text()
+    client.trust_hooks()
+    (python if gone == "Python" else copy).unlink()
+    client.run("Fix the tests.", check(client))
+    assert times_run(client) == 1
+
+
+def test_doctor_knows_the_switch_that_turns_hooks_off(client):
+    install(client)
+    file, setting = {
+        "claude-code": (client.hooks_file, {"disableAllHooks": True}),
+        "gemini": (client.hooks_file, {"hooksConfig": {"enabled": False}}),
+        "codex": (client.servers_file, "[features]\nhooks = false"),
+    }[client.name]
+    merge_into(client.home / file, setting)
+    client.run("Fix the tests.", check(client))
+    assert runs(client) == []
+    with pytest.raises(AssertionError, match="switched off"):
+        client.python(SCRIPT, "doctor")
+
+
+@only("claude-code")
+def test_a_running_client_does_not_undo_an_install(client):
+    client.model.script("Fix the tests.", check(client))
+    with client.terminal() as terminal:
+        install(client)
+        written = (client.home / client.servers_file).read_text()
+        terminal.enter("Fix the tests.")
+        terminal.wait_for(DONE)
+        terminal.enter("/exit")
+        time.sleep(3)
+    rewritten = (client.home / client.servers_file).read_text()
+    assert rewritten != written
+    assert "need-coffee" in json.loads(rewritten)["mcpServers"]

@@ -84,9 +84,9 @@ CASES = {
         "..sCCH",
     ),
     "edits that change nothing": (rounds(7, lambda n: [edit(n), BUILD]), "." * 9 + "C.C.C"),
-    "edits that leave a script's output alone": (
-        rounds(5, lambda n: [edit(n), ok("sh", "python repro.py", "got 3, wanted 4")]),
-        "." * 9 + "C",
+    "edits that leave one exception": (
+        rounds(9, lambda n: [edit(n), *failing(f"in step {n}\nKeyError: 'user'")]),
+        "....." + "C." * 6 + "C",
     ),
     "an exit code hidden by a pipe": (
         rounds(5, lambda n: [edit(n), ok("sh", "pytest | tail", "2 failed")]),
@@ -103,11 +103,44 @@ CASES = {
     "reading is not progress": (rounds(3, lambda n: [BUILD, read(n)]), "..s.CC"),
     "nor is planning": (rounds(3, lambda n: [ok("TodoWrite", str(n)), BUILD]), "...s.C"),
     "a shell that counts its lines": noisy("bash: line {}: cd: app: not a directory", 4, 9, 15),
-    "a program that no edit will bring": (
-        rounds(
-            6, lambda n: [edit(n), failed("sh", f"ruby t{n}.rb", "zsh: command not found: ruby")]
-        ),
-        "." * 7 + "C.C.C",
+    "one last line, under output that varies": (
+        failing(*(f"worker w{n} took part {n}\nhook refused\n\nExit Code: 1" for n in range(8))),
+        "..CCCCCH",
+    ),
+    "one last line, from a command that writes": (
+        [failed("sh", "git commit -m x", f"stash s{n}\nhook refused") for n in range(3)],
+        "..C",
+    ),
+    "one last line, with reading between": (
+        rounds(3, lambda n: [*failing(f"part {n}\nhook refused"), read(n)]),
+        "....CC",
+    ),
+    "one exception, from one script after another": (
+        [failed("py", f"f{n}()", f"Traceback (f{n})\nNameError: no 'np'") for n in range(4)],
+        "..sC",
+    ),
+    "one failure, whatever else is run between": (
+        rounds(3, lambda n: [BUILD, ok("sh", f"./try{n}", f"tried {n}")]),
+        "....C.",
+    ),
+    "tools that do not exist": (
+        [
+            failed(name, "{}", f"{name.title()} is no tool; fix it")
+            for name in ("f", "ix", "o", "t")
+        ],
+        "..sC",
+    ),
+    "tools that do not exist, with suggestions": (
+        [failed(f"fs.{c}", "{}", f"No tool:{c}. Did you mean {c * 2}?") for c in "abcd"],
+        "..sC",
+    ),
+    "the same arguments in another order": (
+        [
+            ok("view", command, "text")
+            for command in ('{"a":1,"b":{"c":2,"d":3}}', '{"b": {"d": 3, "c": 2}, "a": 1}')
+        ]
+        * 2,
+        "..CC",
     ),
     "changes and one error, in one command": (
         [failed("sh", f"sed -i s/a/{n}/ a.c && make", "a.c is broken") for n in range(8)],
@@ -122,10 +155,19 @@ CASES = {
         ],
         "..sC",
     ),
-    "an error in German, with no exit code": (
-        [ok("sh", f"gradle --{word}", "Fehler: kein Projekt gefunden") for word in "abcdef"],
-        ".....C",
-    ),
+    **{
+        f"no exit code: {message}": ([ok("sh", f"gradle {c}", message) for c in "abcdef"], answers)
+        for message, answers in [
+            ("Fehler: kein Projekt gefunden", "...CCH"),
+            ("bash: gradle: kommandot finns inte", "...CCH"),
+            ("'gradle' n'est pas reconnu en tant que commande interne", "...CCH"),
+            ("gradle: コマンドが見つかりません", "...CCH"),
+            ("Ошибка: нет проекта", "...CCH"),
+            ("Het systeem kan het pad niet vinden.", ".....C"),
+            ("virhe: projektia ei löydy", ".....C"),
+            ("Erfolgreich gebaut, 0 Fehler", "......"),
+        ]
+    },
     # Nothing new
     "windows on one page": (
         [page(0, 30), *(page(n, 6 + n % 3) for n in range(16))],
@@ -197,7 +239,7 @@ CASES = {
     "a batch padded with no-ops": (every(0.01, [ok("sh", "true")] * 9), "." * 9),
     # Healthy runs
     **{
-        f"run again on purpose: {command}": ([ok("sh", command, message)] * 12, "." * 11 + "C")
+        f"run again on purpose: {command}": ([ok("sh", command, message)] * 17, "." * 16 + "C")
         for command, message in [
             ("pytest tests/lock.py", "1 passed in 0.4s"),
             ("go test ./lock", "ok  lock 0.2s"),
@@ -210,6 +252,24 @@ CASES = {
     "errors that shrink": (
         rounds(12, lambda n: [edit(n), failed("sh", "pytest", f"{12 - n} failed")]),
         "." * 24,
+    ),
+    **{
+        f"errors that change above {last}": (
+            [e for n in range(9) for e in (ok(tool, f"get m{n}"), *failing(f"no m{n}\n{last}"))],
+            "." * 18,
+        )
+        for last, tool in [
+            ("1 error in 0.3s", "sh"),
+            ("Error: Command failed with exit code 1", "Edit"),
+        ]
+    },
+    "one long acknowledgement for each person": (
+        [
+            ok("invite", json.dumps({"who": who.format(c)}), "Thanks, we take it from here. " * 4)
+            for who in ("{}nna Lee", "#team {}", "Jo {}. Van Dam")
+            for c in "ABCDEFGHIJ"
+        ],
+        "." * 30,
     ),
     "a check that keeps passing": (
         rounds(12, lambda n: [edit(n), ok("sh", "python check.py", "all passed")]),
@@ -373,7 +433,7 @@ def test_the_evidence_is_the_line_that_says_what_went_wrong(line):
     before = "=" * 70 + "\nFAIL: test_add\n" + "    raise ValueError(text)\n" * 400
     output = before + line.replace("E ", "E    ") + "\n" + "-" * 70 + "\nFAILED (failures=1)" * 400
     *_, run = fold(failing(*[output] * 3))
-    assert run["advice"]["reason"].endswith(f'Quoted result: "{line}"')
+    assert run.advice["reason"].endswith(f'Quoted result: "{line}"')
 
 
 def test_the_context_limit_is_a_setting():
@@ -387,7 +447,7 @@ def test_the_context_limit_is_a_setting():
 
 
 def fold(events):
-    run = need_coffee.new_run("agent", "run")
+    run = need_coffee.Run("agent", "run")
     for given in events:
         event = need_coffee.parse_event(json.dumps(given))
         need_coffee.advance(run, event, need_coffee.observe(event))
@@ -395,7 +455,7 @@ def fold(events):
 
 
 def test_the_cooldown_grows_to_a_cap():
-    cooldowns = [run["advice"]["cooldown_seconds"] for run in fold([LIMITED] * 6)]
+    cooldowns = [run.advice["cooldown_seconds"] for run in fold([LIMITED] * 6)]
     assert cooldowns == [60, 120, 240, 480, 900, 900]
 
 
@@ -412,30 +472,32 @@ def test_the_cooldown_grows_to_a_cap():
 )
 def test_the_cooldown_obeys_the_service(message, seconds):
     (run,) = fold([{"event_type": "rate_limit", "message": message}])
-    assert run["advice"]["cooldown_seconds"] == seconds
+    assert run.advice["cooldown_seconds"] == seconds
 
 
 def test_what_a_run_remembers_does_not_grow():
     events = rounds(1000, lambda n: [read(n), failed("sh", f"./t{n}", f"case {n} broke")])
-    early, late = [len(json.dumps(run)) for n, run in enumerate(fold(events)) if n in (500, 1999)]
+    early, late = [
+        len(json.dumps(vars(run))) for n, run in enumerate(fold(events)) if n in (500, 1999)
+    ]
     assert late < 1.05 * early
 
 
 def test_what_a_run_remembers_of_results_holds_no_text():
     *_, run = fold([page(0, 30), failed("Read", "private/diary.txt", "no diary here")])
-    assert not re.search("verse|diary", json.dumps(run))
+    assert not re.search("verse|diary", json.dumps(vars(run)))
 
 
 def test_nothing_new_is_noticed_after_more_lines_than_a_run_can_remember():
     events = [*(page(500 * n, 500) for n in range(50)), *(page(n, 90 - n) for n in range(9))]
-    actions = [run["advice"]["action"] for run in fold(events)]
+    actions = [run.advice["action"] for run in fold(events)]
     assert actions == ["continue"] * 58 + ["create_checkpoint"]
 
 
 def test_no_text_makes_a_pattern_blow_up(full):
     """A quadratic pattern would take many minutes over these, and the command would be stopped."""
     units = [*"1a /.-:\x1b", "1.", "0x", "tmp/", "pid ", "sk-", "token=", "://a:", "\x1b["]
-    units += ["_key", "-a", "echo ", "login ", "key\\"]
+    units += ["_key", "-a", "echo ", "login ", "key\\", "Error: ", "A ", "\n"]
     texts = [unit * ((1_000_000 if full else 200_000) // len(unit)) for unit in units]
     answers = replay(failed("sh", text[:50_000], text) for text in texts)
     assert len(answers) == len(units)

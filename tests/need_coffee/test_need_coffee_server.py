@@ -10,10 +10,12 @@ import pytest
 from mcp import MCPError
 from need_coffee_support import (
     ROOT,
+    SCRIPT,
     CoffeeWire,
     cli,
     connected,
     failed,
+    jsonl,
     ok,
     replay,
     report,
@@ -216,3 +218,18 @@ def test_a_line_past_the_limit_is_refused_in_little_memory(full):
             assert int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) < 200_000
         longest = "\N{GRINNING FACE}" * (2_000_000 if full else 20)  # 12 bytes each, as JSON
         assert server.call("report_event", message=longest)["event_id"] == 1
+
+
+@pytest.mark.slow
+def test_fed_from_a_file_it_answers_every_request(full):
+    hello = {"protocolVersion": OLD, "capabilities": {}, "clientInfo": {"name": "", "version": ""}}
+    call = {"name": "coffee_report_event", "arguments": {}}
+    for count in range(1, 60 if full else 20, 6):
+        requests = [{"id": 0, "method": "initialize", "params": hello}]
+        requests += [{"id": n + 1, "method": "tools/call", "params": call} for n in range(count)]
+        given = jsonl({"jsonrpc": "2.0", **request} for request in requests)
+        output, _ = cli("serve", stdin=given, command=[sys.executable, SCRIPT])
+        answered = [
+            reply["id"] for reply in map(json.loads, output.splitlines()) if reply["result"]
+        ]
+        assert sorted(answered) == list(range(count + 1))

@@ -87,3 +87,11 @@ def test_a_subagents_denial_and_a_checkpoint_still_stand(release):
     assert pasted_hook(release, "PreToolUse", **fetch)["permissionDecision"] == "deny"
     answer = pasted_hook(release, "SessionStart", source="compact")
     assert answer["additionalContext"].endswith('goal: "Build the app"')
+
+
+def test_nothing_that_a_release_stored_expires(release):
+    pasted_hook(release, "PostToolUseFailure", **MAKE, error="Exit code 2")
+    sql("UPDATE events SET created_at = '2020-01-01T00:00:00+00:00'")
+    events = sql("SELECT * FROM events")
+    pasted_hook(release, "UserPromptSubmit", session_id="a new one")
+    assert sql("SELECT * FROM events")[:-1] == events
