@@ -4,7 +4,9 @@
 
 Each DIR holds *.jsonl or *.jsonl.gz files with one run a line: {"id", "outcome", "events"}. The
 outcome is solved, failed, exhausted or, for a conversation, unknown. Each event is the arguments
-of coffee_report_event, with created_at if known. The answers come from the real `replay` command.
+of coffee_report_event, with created_at if known. The answers come from the real `replay` command,
+and each table's last row gives those of a plain rule, as a baseline. A run that somebody has
+labelled also has "loop": true or false.
 """
 
 import argparse
@@ -40,6 +42,16 @@ def replay(runs):
     for answer in map(json.loads, output.splitlines()):
         runs[int(answer["run_id"])]["answers"].append(answer)
     return seconds
+
+
+def plain_rule(run):
+    """The baseline: the same call and result three times in ten calls, since the person spoke."""
+    answers, recent = [], []
+    for event in run["events"]:
+        call = [event.get(name) for name in ("agent_id", "tool_name", "command", "message")]
+        recent = [] if event.get("event_type") == "user_message" else [*recent[-9:], call]
+        answers.append({"action": "", "severity": "high" if recent.count(call) >= 3 else "low"})
+    return run | {"answers": answers}
 
 
 def is_alarm(answer):
@@ -86,11 +98,20 @@ def by_outcome(runs):
     }
 
 
+def by_label(runs):
+    loops, others = (
+        [any(map(is_alarm, calls_of(run))) for run in runs if run["loop"] == label]
+        for label in (True, False)
+    )
+    return {"alarm, labelled as a loop": share(loops), "alarm, others": share(others)}
+
+
 def by_call(conversations):
     runs = list(map(calls_of, conversations))
     calls, alarms = sum(map(len, runs)), sum(len(alarms_in(run)) for run in runs)
     return {
         "calls": f"{calls:,}",
+        "with an alarm": share([any(map(is_alarm, run)) for run in runs]),
         "alarms": str(alarms),
         "per 1,000 calls": f"{1000 * alarms / max(calls, 1):.2f}",
         "`ask_human`": asks_human(runs),
@@ -101,9 +122,12 @@ def by_call(conversations):
 def print_table(title, runs, measure):
     columns = [title, *measure(runs)]
     print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
-    for source in ["all", *sorted({run["source"] for run in runs})]:
-        cells = measure([run for run in runs if source in ("all", run["source"])])
-        print("|", " | ".join([source, *cells.values()]), "|")
+    rows = {"all": runs}
+    for source in sorted({run["source"] for run in runs}):
+        rows[source] = [run for run in runs if run["source"] == source]
+    rows["all, by the plain rule"] = list(map(plain_rule, runs))
+    for name, row in rows.items():
+        print("|", " | ".join([name, *measure(row).values()]), "|")
     print()
 
 
@@ -116,9 +140,12 @@ def main():
         if not (runs := list(read_runs(folder))):
             parser.error(f"{folder} has no runs in *.jsonl or *.jsonl.gz files")
         seconds = replay(runs)
-        if ended := [run for run in runs if run["outcome"] != "unknown"]:
+        if labelled := [run for run in runs if "loop" in run]:
+            print_table("labelled runs", labelled, by_label)
+        unlabelled = [run for run in runs if "loop" not in run]
+        if ended := [run for run in unlabelled if run["outcome"] != "unknown"]:
             print_table("runs", ended, by_outcome)
-        if conversations := [run for run in runs if run["outcome"] == "unknown"]:
+        if conversations := [run for run in unlabelled if run["outcome"] == "unknown"]:
             print_table("conversations", conversations, by_call)
         for run in runs if options.alarms else []:
             for n in alarms_in(run["answers"]):
