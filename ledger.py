@@ -34,7 +34,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cache, cached_property, partial
 from itertools import chain, combinations, islice, pairwise
 from pathlib import Path
@@ -307,6 +307,10 @@ def stamp(time: datetime) -> str:
     return time.isoformat(timespec="milliseconds")
 
 
+def from_now(duration: timedelta | None) -> str | None:
+    return None if duration is None else stamp(utc_now() + duration)
+
+
 def has_passed(deadline: str | None) -> bool:
     return deadline is not None and stamp(utc_now()) >= deadline
 
@@ -372,8 +376,8 @@ class Tally:
         self.continued_in: str | None = None
         self.used_keys: dict[str, int] = {}  # The seq of the step that used each idempotency key.
 
-        self.intent: Entry | None = None  # An action that has begun, and has no known outcome.
-        self.alive = False  # Whether that action is still at work...
+        self.tries: list[Entry] = []  # An intent that has no known outcome, and its repeats.
+        self.alive = False  # Whether the last of them is still at work...
         self.overdue = False  # ...and whether its caller has stopped waiting for it.
         self.first_tries: dict[str, Entry] = {}  # The first intent with each effect key.
         self.contradictions: list[Entry] = []
@@ -417,6 +421,10 @@ class Tally:
     @property
     def finished(self) -> bool:
         return bool(self.last_step and self.last_step.get("finished"))
+
+    @property
+    def intent(self) -> Entry | None:
+        return self.tries[-1] if self.tries else None
 
     @property
     def running(self) -> Entry | None:
@@ -488,13 +496,19 @@ class Tally:
         if entry["kind"] == "step":
             self.last_step = entry
             self.steps += 1
-            if "idempotency_key" in entry:
-                self.used_keys[str(entry["idempotency_key"])] = entry["seq"]
+        if entry["kind"] == "step" or entry.get("happened"):
+            uses = [entry]
+            if self.intent and self.intent["seq"] == entry.get("intent"):
+                uses += self.tries  # Each may have come with a key of its own.
+            for use in uses:
+                if "idempotency_key" in use:
+                    self.used_keys[str(use["idempotency_key"])] = entry["seq"]
 
     def _follow_effects(self, entry: Entry) -> None:
         match entry["kind"]:
             case "intent":
-                self.intent, self.alive, self.overdue = entry, "alive" in entry, False
+                self.tries = [*self.tries, entry] if "intent" in entry else [entry]
+                self.alive, self.overdue = "alive" in entry, False
                 if "effect_key" in entry:
                     self.first_tries.setdefault(str(entry["effect_key"]), entry)
             case "doubt":
@@ -502,13 +516,13 @@ class Tally:
                 self.alive = self.alive and self.overdue
             case "contradiction":
                 self.contradictions.append(entry)
-            case "start":
-                self.intent, self.alive, self.contradictions = None, False, []
+            case "start" | "close":
+                self.tries, self.alive, self.contradictions = [], False, []
             case "step" | "refusal" | "settlement":
                 ended = entry.get("intent")
                 self.contradictions = [e for e in self.contradictions if e["seq"] != ended]
                 if self.intent and (entry["kind"] == "step" or self.intent["seq"] == ended):
-                    self.intent, self.alive = None, False
+                    self.tries, self.alive = [], False
 
     def _follow_approvals(self, entry: Entry) -> None:
         if "intent" not in entry:  # The end of a slow action belongs to the call that began it.

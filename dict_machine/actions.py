@@ -53,6 +53,10 @@ def perform(call: Call, state: State) -> Outcome:
     try:
         with agents_code(f"'{call.action}'", call.inputs, passes=(ServiceError,)):
             result = machine.actions[call.action](state, **inputs)
+            if isinstance(result, Coroutine) and call.kind == "plain":
+                result.close()  # A wrapper has hidden that it is async, so it has no intent.
+                advice = "List it in effects, or in reads if it does no harm when it is run again."
+                raise action_error(f"'{call.action}' is async. {advice}", "MachineError")
             if isinstance(result, Coroutine):
                 result = awaited(result)
     except Refusal as refused:
@@ -78,7 +82,7 @@ def outcome_of(call: Call, result: object) -> Outcome:
     except (TypeError, ValueError, RecursionError) as error:
         message = f"What '{call.action}' returned cannot be kept: {printable(str(error))}."
         refused = action_error(message, type(error).__name__)
-        return Outcome({}, refused, returned=as_text(changes))
+        return Outcome({}, refused, returned=as_text(result))
 
 
 def as_text(value: object) -> str:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from copy import copy
 from typing import Literal, NamedTuple
 
 from dict_machine.calls import Attempt, check_key, is_same_call
 from dict_machine.errors import Refusal, invalid, refusal
 from dict_machine.machine import QUICK_KINDS, Workflow
 from dict_machine.session import Session, load, new_session, unknown_session
-from ledger import START, Entry, Ledger, LedgerError, stamp, trusted, utc_now
+from ledger import START, Entry, Ledger, LedgerError, from_now, trusted
 
 MAX_HELD = 100  # unfinished sessions that are remembered for one caller
 
@@ -34,6 +35,14 @@ class Caller:
         self.client = ""  # The name that its MCP client declared.
         self.command: Callable[[str], str] = str  # A command's words, as its user must type them.
         self.place = Place()
+        self.is_a_tool = False
+
+    def as_a_tool(self, session: object) -> "Caller":
+        """A tool is one program. It starts in the session that was meant, and keeps to its own."""
+        tool = copy(self)
+        tool.is_a_tool = True
+        tool.place = Place(None if session is None else str(session), self.place.held)
+        return tool
 
     def move_to(self, session: Session) -> None:
         held = [handle for handle in self.place.held if handle != session.handle]
@@ -69,6 +78,8 @@ def held_sessions(machine: Workflow, ledger: Ledger, caller: Caller) -> list[Ses
 def usual_sessions(machine: Workflow, ledger: Ledger, caller: Caller) -> list[str]:
     """Each session that a call might mean if it names none."""
     current, held = caller.place
+    if caller.is_a_tool and current:
+        return [current]
     if caller.default == "none":
         return []
     if caller.default == "only" and held not in ((), (current,)):
@@ -97,6 +108,9 @@ def session_for_step(
         return Session(machine)
     usual = usual_sessions(machine, ledger, caller)
     if usual:
+        for session, _ in uses_of_key(machine, ledger, check_key(attempt)):
+            if caller.may_see(session):  # The key says which it is.
+                return session
         message = f"This connection has {len(usual)} unfinished sessions, so a step must name one."
         raise refusal("session_required", message, sessions=usual)
     return new_session(machine, ledger, caller.name)
@@ -129,15 +143,17 @@ def session_of_retry(ledger: Ledger, caller: Caller, session: Session, attempt: 
 def uses_of_key(
     machine: Workflow, ledger: Ledger, key: str | None
 ) -> Iterator[tuple[Session, Entry]]:
-    """The steps, open intents and requests that have an idempotency key. A refusal uses none."""
+    """The steps, open tries and requests that have an idempotency key. A refusal uses none."""
     if key is None:
         return
     for entry in map(trusted, ledger.matching("idempotency_key", key)):
-        if entry["refused"] or not entry["session"]:
+        if not entry["session"]:
             continue
         session = load(machine, ledger, entry["session"])
         is_open_request = entry["kind"] == "request" and entry["seq"] > session.position_seq
-        if entry["kind"] == "step" or is_open_request or is_among(entry, [session.intent]):
+        if key in session.used_keys:
+            yield session, ledger.entry(session.used_keys[key]) or entry
+        elif is_open_request or is_among(entry, [*session.tries, *session.contradictions]):
             yield session, entry
 
 
@@ -149,19 +165,21 @@ def check_use_of_key(machine: Workflow, attempt: Attempt, earlier: Entry | None)
 
 def is_untouched(session: Session) -> bool:
     """Whether a step in it would be the very same as a step in a new session."""
-    is_at_start = session.position == START and not session.topic
-    return is_at_start and session.state == session.machine.initial
+    if session.position != START or session.topic:
+        return False
+    # One that began by itself counts even if `initial` has changed since, as a date in it would.
+    return "unasked" in (session.first or {}) or session.state == session.machine.initial
 
 
-def is_among(entry: Entry, others: list[Entry | None]) -> bool:
-    return any(other and other["seq"] == entry["seq"] for other in others)
+def is_among(entry: Entry, others: list[Entry]) -> bool:
+    return any(other["seq"] == entry["seq"] for other in others)
 
 
 def earliest_live_request(machine: Workflow) -> str:
     """The time before which every request, and every yes, has lapsed."""
     if machine.approval_lifetime is None:
         return ""
-    return stamp(utc_now() - machine.approval_lifetime)
+    return str(from_now(-machine.approval_lifetime))
 
 
 def same_first_steps(machine: Workflow, ledger: Ledger, attempt: Attempt) -> Iterator[Session]:

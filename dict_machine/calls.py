@@ -42,6 +42,7 @@ class Call(NamedTuple):
     exempt: bool = False  # Whether its approval rule found that it needs none.
     approval: int | None = None  # The seq of the request that a person approved.
     intent: Entry | None = None  # The entry that announced it, once one has.
+    began_after: int | None = None  # The seq of its session's last step at that time.
     is_repeat: bool = False  # Whether an earlier try of it is in doubt.
 
     @property

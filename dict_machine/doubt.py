@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dict_machine.calls import Attempt, Call, is_same_call
+from dict_machine.calls import Attempt, Call, check_key, is_same_call
 from dict_machine.errors import Refusal, invalid, refusal
 from dict_machine.machine import State, as_state, for_a_client
 from dict_machine.session import Session, deadline_after
@@ -53,7 +53,8 @@ def repeat_of_doubt(session: Session, attempt: Attempt) -> Call | None:
     """The call that is in doubt, if this is it again. It passed its checks the first time."""
     doubt = session.doubt
     if doubt and can_repeat(session) and is_same_call(session.machine, attempt, doubt):
-        return call_of(session, doubt)._replace(is_repeat=True)
+        key = check_key(attempt) or doubt.get("idempotency_key")
+        return call_of(session, doubt)._replace(is_repeat=True, idempotency_key=key)
     return None
 
 

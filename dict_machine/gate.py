@@ -29,7 +29,6 @@ from dict_machine.errors import Refusal, agents_code, refusal
 from dict_machine.inputs import NAME_INPUT, checked_inputs, input_schemas
 from dict_machine.machine import QUICK_KINDS, Reply, State, Workflow, as_state, for_a_client
 from dict_machine.records import (
-    lapse_of_approval,
     record_ending,
     record_intent,
     record_outcome,
@@ -54,7 +53,7 @@ from dict_machine.replies import (
 )
 from dict_machine.rules import check_fork, check_fork_point, check_step
 from dict_machine.session import Session, history_of, load, new_session
-from ledger import Ledger, LedgerError, RunningLock, os_user, warn
+from ledger import Ledger, LedgerError, RunningLock, from_now, os_user, warn
 
 
 class Machine(Workflow):
@@ -162,7 +161,7 @@ class Gate:
         intent = record_intent(self.ledger, call)
         lock.take(intent)
         self.caller.move_to(call.session)
-        return call._replace(intent=intent)
+        return call._replace(intent=intent, began_after=call.session.position_seq)
 
     def _record(self, call: Call, outcome: Outcome) -> Reply:
         ending = record_outcome(self.ledger, call, outcome)
@@ -194,17 +193,16 @@ class Gate:
                     return outcome_reply(self.caller, record_ending(self.ledger, call, kept), kept)
             except LedgerError as error:
                 failures.append(error)
-        return outcome_not_recorded(self.caller, call, outcome, failures[0])
+        reply = outcome_not_recorded(self.caller, call, outcome, failures[0])
+        warn(reply["message"])  # Its caller may be gone, and then this is the only trace.
+        return reply
 
     def _record_unawaited(self, call: Call, lock: RunningLock, action: Any) -> None:
         """The caller has gone on to other things, so this needs a connection of its own."""
         try:
             if action.exception() is None:
                 with closing(Ledger(self.ledger.path, self.ledger.key)) as ledger:
-                    gate = Gate(self.machine, ledger, self.caller)
-                    reply = gate._record_slow(call, action.result())
-                if reply["seq"] is None:
-                    warn(reply["message"])
+                    Gate(self.machine, ledger, self.caller)._record_slow(call, action.result())
         finally:
             lock.release()
 
@@ -274,13 +272,19 @@ class Gate:
     def use(self, tool: Callable[..., Reply], /, **given: Any) -> Reply:
         """Call `tool(gate, ...)` in one transaction. If it raises, all that it wrote is undone."""
         schemas = input_schemas(tool)
+        named = Attempt(tool.__name__, {}, given.get("session"))
         if "session" not in schemas:
             given.pop("session", None)  # Models are told to pass it to every call.
 
         def call_it(_: Session) -> Reply:
             inputs = checked_inputs(schemas, given)
+            meant = meant_session(self.machine, self.ledger, self.caller, named)
+            caller = self.caller.as_a_tool(meant)
+            gate, start = Gate(self.machine, self.ledger, caller), caller.place
             with agents_code(f"'{tool.__name__}'", inputs, passes=(LedgerError,)), self._writing():
-                reply: Reply = for_a_client(as_state(tool(self, **inputs)))
+                reply: Reply = for_a_client(as_state(tool(gate, **inputs)))
+            if caller.place is not start:
+                self.caller.place = caller.place
             return reply
 
         return self._try(Attempt(tool.__name__, given), call_it)
@@ -326,7 +330,8 @@ class Gate:
 
         def say_yes(person: State) -> Reply:
             session, _ = check_decidable(self.machine, self.ledger, seq, approves=True)
-            yes = {"phase": "approval", "approval": seq, "lapses": lapse_of_approval(session)}
+            lapses = from_now(self.machine.approval_lifetime)
+            yes = {"phase": "approval", "approval": seq, "lapses": lapses}
             write(self.ledger, session, "approve", {}, **yes, **person)
             return accepted(self.caller, session) | {"approval": seq}
 
@@ -396,13 +401,14 @@ class Gate:
     @contextmanager
     def _writing(self) -> Iterator[None]:
         """The transaction of a call. If it is undone, its caller is back where it was."""
-        before = self.caller.place
+        before = None
         try:
             with self._transaction():
-                self.terms.check_wanted()  # The wait for the store's lock may have been long.
+                self.terms.check_wanted()  # The wait for the store's lock may have been long...
+                before = self.caller.place  # ...and other calls may have moved this caller.
                 yield
         except BaseException:
-            self.caller.place = before
+            self.caller.place = before or self.caller.place
             raise
 
     def _try(

@@ -4,6 +4,7 @@ Its steps and intents bear a mark, which is the rule's name and a hash of the ac
 The ledger indexes marks, and never erases one.
 """
 
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -15,6 +16,7 @@ from dict_machine.session import Session, load
 from ledger import Entry, Ledger, applied, brief, digest, trusted
 
 MARK_DIGITS = 32
+DASHES = re.compile("[\u2010-\u2015\u2212]")  # Models and word processors put these for "-".
 
 
 def check_once(
@@ -67,7 +69,7 @@ def one_spelling(value: Any) -> Any:
         value = int(value)
     text = unicodedata.normalize("NFKC", str(value)).casefold()
     visible = "".join(char for char in text if unicodedata.category(char) != "Cf")
-    return " ".join(visible.split())
+    return " ".join(DASHES.sub("-", visible).split())
 
 
 def mark_named(rule_name: str, action: str, value: Any) -> str:
@@ -126,14 +128,24 @@ def versions_in(ledger: Ledger) -> list[dict[str, Any]]:
     known = ledger.memo("versions")
     if "all" not in known:
         versions = [found for found in ledger.definitions() if found.get("once")]
-        unlike = {digest([v["once"], v["graph"], "kinds" in v]): v for v in versions}
+        unlike = {digest([v["once"], v["graph"], v.get("renamed")]): v for v in versions}
         known["all"] = list(unlike.values())
     return list(known["all"])
 
 
+def names_in_store(machine: Workflow, ledger: Ledger, action: str) -> list[str]:
+    """Every name that an action has had, by `renamed` as it is today or as it ever was."""
+    names = machine.names_ever(action)
+    for name in names:  # The list grows as we go.
+        for version in versions_in(ledger):
+            earlier = {old for old, new in version.get("renamed", {}).items() if new == name}
+            names += sorted(earlier - {*names, *machine.actions, *machine.renamed})
+    return names
+
+
 def former_marks(machine: Workflow, ledger: Ledger, action: str, value: Any) -> Iterator[str]:
     for version in versions_in(ledger):
-        for name in version["once"].keys() & machine.names_ever(action):
+        for name in version["once"].keys() & names_in_store(machine, ledger, action):
             rule_name = version["once"][name]
             if "kinds" in version:
                 yield mark_named(rule_name, name, value)
@@ -156,8 +168,8 @@ def check_not_renamed(machine: Workflow, ledger: Ledger, action: str) -> None:
     """A `once` action that turns up as another goes may be the same one, under a new name."""
     versions = versions_in(ledger)
     ever_once = {name for version in versions for name in version["once"]}
-    for gone in sorted(ever_once - machine.actions.keys() - machine.renamed.keys()):
-        names = set(machine.names_ever(action))
+    names = set(names_in_store(machine, ledger, action))
+    for gone in sorted(ever_once - {*names, *machine.actions, *machine.renamed}):
         if any(gone in v["graph"] and names & v["graph"].keys() for v in versions):
             continue  # They have stood side by side, so they are two actions.
         if was_taken(machine, ledger, [gone]) and not was_taken(machine, ledger, names):
@@ -178,7 +190,7 @@ def mark_older_entries(machine: Workflow, ledger: Ledger, action: str) -> None:
     """What was done before today's rule counts too. Each such entry gets a note with its mark."""
     prefix = once_name(machine.once[action]) + "="
     marked_up_to = ledger.memo("marked up to")
-    for name in machine.names_ever(action):
+    for name in names_in_store(machine, ledger, action):
         after = marked_up_to.get((name, action, prefix), 0)
         for entry in map(trusted, ledger.matching("action", name, after, newest=True)):
             is_marked = name == action and str(entry.get("once")).startswith(prefix)

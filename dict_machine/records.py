@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 from dict_machine.actions import Outcome, Output, has_acted, returned_text
@@ -11,16 +10,8 @@ from dict_machine.calls import Attempt, Call
 from dict_machine.doubt import attempt_of, call_of, in_doubt
 from dict_machine.errors import Refusal, excerpt, refusal
 from dict_machine.machine import EFFECT_KINDS, STANDING_KINDS, State
-from dict_machine.session import Session, deadline_after, load
-from ledger import (
-    Entry,
-    Ledger,
-    canonical,
-    difference,
-    remove_lock_file,
-    stamp,
-    utc_now,
-)
+from dict_machine.session import Session, load
+from ledger import Entry, Ledger, canonical, difference, from_now, remove_lock_file
 
 MAX_REFUSED_INPUTS = 20_000  # bytes, beyond which nothing nested is recorded
 
@@ -56,10 +47,6 @@ def marks_of(call: Call) -> Entry:
     }
 
 
-def lapse_of_approval(session: Session) -> str | None:
-    return deadline_after(stamp(utc_now()), session.machine.approval_lifetime)
-
-
 def fingerprint_of(output: Output | None) -> Entry | None:
     if output is None:
         return None
@@ -81,7 +68,8 @@ def record_refusal(
 
 
 def record_request(ledger: Ledger, call: Call) -> Entry:
-    details = {"idempotency_key": call.idempotency_key, "lapses": lapse_of_approval(call.session)}
+    lapses = from_now(call.session.machine.approval_lifetime)
+    details = {"idempotency_key": call.idempotency_key, "lapses": lapses}
     return write(ledger, call.session, call.action, call.inputs, phase="request", **details)
 
 
@@ -89,7 +77,7 @@ def record_intent(ledger: Ledger, call: Call) -> Entry:
     session = call.session
     if session.intent:  # An earlier try has died.
         remove_lock_file(ledger, session.intent)
-    lapses = deadline_after(stamp(utc_now()), session.machine.timeout)
+    lapses = from_now(session.machine.timeout)
     details = marks_of(call) | {"effect_key": call.effect_key, "lapses": lapses}
     intent = write(ledger, session, call.action, call.inputs, phase="intent", **details)
     session.alive = True
@@ -156,12 +144,10 @@ def record_ending(ledger: Ledger, call: Call, outcome: Outcome) -> Ending:
 
 
 def resumed(ledger: Ledger, call: Call) -> Session:
-    """A call's session as it stands now; or no session, if a backup has taken the store's place."""
-    machine, handle, intent = call.session.machine, call.session.handle, call.intent
-    if intent and (ledger.entry(intent["seq"]) or {}).get("hash") != intent["hash"]:
-        return Session(machine)
+    """A call's session as it stands now. A backup that has taken the store's place may lack it."""
+    machine, handle = call.session.machine, call.session.handle
     if not ledger.has_session(handle):
-        return Session(machine)
+        return Session(machine, handle, call.session.owner)
     return load(machine, ledger, handle)
 
 
@@ -179,26 +165,28 @@ def verdict_on(ledger: Ledger, intent: Entry) -> bool | None:
 
 
 def record_late(ledger: Ledger, call: Call, intent: Entry, outcome: Outcome) -> Ending:
-    """An action has ended, but a person or a repeat has closed its intent meanwhile."""
+    """An action has ended, but a person, a repeat or a backup has closed its intent meanwhile."""
     session, acted, returned = call.session, has_acted(call, outcome), returned_text(outcome)
     how = outcome.refused or f"It returned {excerpt(returned)}."
     story = f"'{call.action}' began at seq {intent['seq']}, and ended late. {how}"
     details = {"phase": "late", "intent": intent["seq"], "returned": returned, "message": story}
     details |= {"output": fingerprint_of(outcome.output), "once": call.once}
-    append = partial(write, ledger, session, call.action, call.inputs)
-    on_record = None
-    if call.kind in EFFECT_KINDS and session.handle:
+    if (ledger.entry(intent["seq"]) or {}).get("hash") == intent["hash"]:
         on_record = verdict_on(ledger, intent)
-    if acted and not session.handle:  # Its intent is gone, so only this can hold its `once`.
-        details["happened"] = True
-    if acted is None or on_record is None:
+    else:  # The backup knows of no try, so even one that may have acted contradicts it.
+        on_record, acted = False, acted is not False
+    if call.kind not in EFFECT_KINDS or acted is None or on_record is None:
         refused = refusal("ended_late", f"{story} That is on record, and moved no session.")
-        return Ending(session, append(**details), refused)
+        return Ending(session, write(ledger, session, call.action, call.inputs, **details), refused)
     if acted == on_record:
-        return Ending(session, append(**details), outcome.refused)
+        entry = write(ledger, session, call.action, call.inputs, **details)
+        return Ending(session, entry, outcome.refused)
+    while session.continued_in and not session.erased:  # The doubt must stop a fork too.
+        session = load(session.machine, ledger, session.continued_in)
     story += " That contradicts what was recorded meanwhile, so a person must look again."
     details |= {"message": story, "refusal_reason": "in_doubt", "irreversible": True}
-    entry = append(**details)
+    details |= {"idempotency_key": call.idempotency_key, "began_after": call.began_after}
+    entry = write(ledger, session, call.action, call.inputs, **details)
     return Ending(session, entry, refusal("in_doubt", story, attempt=attempt_of(session, entry)))
 
 
@@ -210,8 +198,8 @@ def record_settlement(
     call, details = call_of(session, doubt), {"phase": "settlement", **person}
     if changes is None:
         return write(ledger, session, "settle", {"happened": False}, intent=doubt["seq"], **details)
-    began = doubt["intent"] if doubt["kind"] == "contradiction" else doubt["seq"]
-    if session.position_seq < began and not (session.continued_in or session.erased):
+    has_moved = doubt.get("began_after") not in (None, session.position_seq)
+    if not (has_moved or session.continued_in or session.erased):
         return record_step(ledger, call, changes, **details)
     # The session has moved on since, so this can be no step. It still counts, and must stand.
     details |= marks_of(call) | {"happened": True, "returned": canonical(changes)}

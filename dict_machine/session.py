@@ -48,9 +48,12 @@ class Session(Tally):
         return super().is_effect(intent) or self.kind_of_action(intent) in EFFECT_KINDS
 
     def lapses(self, entry: Entry) -> str | None:
+        """By the entry's own word or by today's limit, whichever comes first."""
+        limit = self.machine.approval_lifetime
         if entry["kind"] == "intent":
-            return deadline_after(entry["ts"], self.machine.timeout)
-        return deadline_after(entry["ts"], self.machine.approval_lifetime)
+            limit = self.machine.timeout
+        deadlines = super().lapses(entry), deadline_after(entry["ts"], limit)
+        return min(filter(None, deadlines), default=None)
 
 
 def deadline_after(start: str, duration: timedelta | None) -> str | None:
