@@ -1,4 +1,4 @@
-"""A person's approval, from Python, at a terminal and in a client; and what verify makes of it."""
+"""A step that needs approval runs only after a person's explicit, recent yes, not taken back."""
 
 import json
 import os
@@ -8,9 +8,12 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from datetime import timedelta
+from functools import partial
 
 import pytest
 from mcp import types
+from shop import FIVE, ONCE, SERVED, SHOP, Shop, case, locked, time_passes
 from support import (
     ERAS,
     NEW,
@@ -18,15 +21,19 @@ from support import (
     command,
     connect,
     environment,
+    process,
     serve,
     serve_http,
     sql,
     store,
     verified,
+    wire,
 )
 
 from dict_machine import START, Machine
+from dict_machine.pending import pending_items
 from dict_machine.serving.dialogs import meaning_of_answer, question_for
+from examples.refund_agent import META
 from ledger import Ledger, chain_hash, os_user, verify_file
 
 AGENT = """
@@ -55,7 +62,7 @@ ON = ["pay", "send", "note", "done"]
 GRAPH = {START: ON, "pay": ON, "send": ON, "note": ON, "done": []}
 MACHINE = Machine(
     "till", GRAPH, [pay, send, note, done],
-    irreversible={"send"}, effects={"send"}, approvals={"pay": is_large, "send": True},
+    irreversible={"send"}, approvals={"pay": is_large, "send": True},
 )
 if __name__ == "__main__":
     run(MACHINE)
@@ -148,6 +155,95 @@ def test_a_rejection_outlasts_other_requests(gate):
     assert "the lead chose to reject it" in gate.approve(1, by="me")["message"]
     for seq, by in (2, "me"), (10**30, "me"), ("3", "me"), (3, " "):
         assert "error" in gate.approve(seq, by=by)
+
+
+def listed(gate):
+    return [(item.status, item.entry["seq"]) for item in pending_items(gate.machine, gate.ledger)]
+
+
+def test_a_yes_can_be_taken_back_until_it_is_used(gate, home):
+    seq = gate.step(*LARGE)["approval"]
+    gate.approve(seq, by="me")
+    assert "error" not in gate.reject(seq, by="me") and listed(gate) == []
+    assert gate.step(*LARGE)["error"] == "rejected"
+    seq = gate.step("pay", {"amount": 200})["approval"]
+    gate.approve(seq, by="me")
+    used = gate.step("pay", {"amount": 200})["seq"]
+    assert f"was used at seq {used}" in gate.reject(seq, by="me")["message"]
+    assert verified(home)["ok"]
+
+
+def test_a_request_lapses_after_a_day(gate, monkeypatch):
+    seq = gate.step(*LARGE)["approval"]
+    time_passes(monkeypatch, hours=23, minutes=59)
+    assert listed(gate) == [("waiting", seq)]
+    time_passes(monkeypatch, minutes=2)
+    assert "it has lapsed" in gate.approve(seq, by="me")["message"]
+    assert listed(gate) == [] and gate.get_session()["status"] == "open"
+    afresh = gate.step(*LARGE)["approval"]
+    assert afresh > seq and "error" not in gate.approve(afresh, by="me")
+    assert "error" not in gate.step(*LARGE)
+
+
+@pytest.mark.parametrize(("hours", "error"), [(23, None), (25, "awaiting_approval")])
+def test_a_yes_lapses_a_day_after_it_was_given(gate, monkeypatch, hours, error):
+    seq = gate.step(*LARGE)["approval"]
+    time_passes(monkeypatch, hours=20)
+    gate.approve(seq, by="me")
+    time_passes(monkeypatch, hours=hours)
+    assert listed(gate) == ([] if error else [("approved", seq)])
+    assert gate.step(*LARGE).get("error") == error
+
+
+YEARS, DAY = timedelta(days=999), timedelta(days=1)
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "pays"),
+    [(None, None, True), (YEARS, YEARS, True), (None, DAY, False), (DAY, None, False)],
+)
+def test_an_old_yes_pays_only_if_both_lifetimes_allow_it(home, monkeypatch, then, now, pays):
+    with Shop(approvals={"refund": True}, approval_lifetime=then).open(home) as gate:
+        session = case(gate)
+        gate.approve(gate.step(*FIVE)["approval"], by="me")
+    time_passes(monkeypatch, days=400)
+    with Shop(approvals={"refund": True}, approval_lifetime=now).open(home) as gate:
+        assert ("error" not in gate.step(*FIVE, session)) == pays
+
+
+@pytest.mark.parametrize("call", [("pay", {"amount": 200}), ("note", {})])
+def test_a_reply_says_what_it_withdrew(gate, call):
+    seq = gate.step(*LARGE)["approval"]
+    reply = gate.step(*call)
+    assert reply["withdrew"] == [seq] and f"withdrew request {seq}" in reply["next_hint"]
+    assert ("waiting", seq) not in listed(gate) and "withdrew" not in gate.step("fly")
+
+
+def test_a_request_that_could_never_run_is_not_listed(home):
+    with Shop(**ONCE, approvals={"refund": True}).open(home) as gate:
+        for _ in range(2):
+            case(gate)
+            seq = gate.step(*FIVE)["approval"]
+        assert len(listed(gate)) == 2
+        gate.approve(seq, by="me")
+        gate.step(*FIVE)
+        assert listed(gate) == []
+
+
+def test_a_call_that_is_cancelled_while_it_waits_for_the_lock_does_nothing(home, tmp_path):
+    def notify(**message):
+        print(json.dumps({"jsonrpc": "2.0", **message}), file=client.child.stdin)
+        client.request("ping", {})  # Its answer shows that the server has read that far.
+
+    with wire(SHOP, home, BANK=str(tmp_path / "bank")) as client:
+        session = client.step("look_up", {"order_id": "A-1"})["session"]
+        arguments = {"action": "refund", "amount": 5, "session": session}
+        with locked(home):
+            notify(id=9, method="tools/call", params={"name": "step", "arguments": arguments})
+            notify(method="notifications/cancelled", params={"requestId": 9})
+            client.request("ping", {})
+        assert "error" not in client.step("deny", session=session)
+    assert len(bodies(home)) == 2 and not (tmp_path / "bank").exists()
 
 
 def test_a_rule_that_answers_nothing_lets_nothing_through(home):
@@ -257,6 +353,8 @@ def test_the_clients_user_is_asked_at_once(agent, home, era):
         (("accept", {"approve": False}), "rejected"),
         (("decline", None), "rejected"),
         (("cancel", None), "awaiting_approval"),
+        (("accept", None), "awaiting_approval"),
+        (("accept", {}), "awaiting_approval"),
     ]
     asked = []
 
@@ -273,6 +371,45 @@ def test_the_clients_user_is_asked_at_once(agent, home, era):
     request, approval, step = bodies(home)[:3]
     assert request["by"] == step["by"] == f"{os_user()} via a-client"
     assert (approval["by"], step["session"]) == (f"{os_user()} in a-client", request["session"])
+
+
+@pytest.mark.parametrize(
+    ("era", "flags"),
+    [
+        *[(era, []) for era in ERAS],
+        *[pytest.param(era, ["--tool-per-action"], marks=pytest.mark.slow) for era in ERAS],
+    ],
+)
+def test_a_yes_to_a_dialog_that_is_out_of_date_runs_nothing(home, tmp_path, era, flags):
+    async def on_question(context, params):
+        with SERVED.open(home) as parallel:  # Even the same call is approved, for another order.
+            parallel.step("look_up", {"order_id": "B-2"}, session)
+            parallel.approve(parallel.step("refund", {"amount": 250})["approval"], by="another")
+        return types.ElicitResult(action="accept", content={"approve": True})
+
+    with SERVED.open(home) as gate:
+        session = case(gate)
+    options, bank = {"elicitation_callback": on_question}, tmp_path / "bank"
+    with serve(SHOP, home, era, *flags, client=options, BANK=str(bank)) as client:
+        call = partial(client.call if flags else client.step, "refund")
+        assert call(amount=250, session=session)["error"] == "not_waiting"
+    assert not bank.exists()
+
+
+def test_an_answer_with_an_unknown_request_state_runs_nothing(agent, gate, home):
+    session = gate.step(*LARGE)["session"]
+    params = {
+        "name": "step",
+        "arguments": {"action": "pay", "amount": 250, "session": session},
+        "requestState": "from a server that has since stopped",
+        "inputResponses": {"approval": {"action": "accept", "content": {"approve": True}}},
+        "_meta": META,
+    }
+    request = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    with process(agent, "serve", "--home", home) as server:
+        print(json.dumps(request), file=server.stdin, flush=True)
+        reply = json.loads(server.stdout.readline())["result"]["structuredContent"]
+    assert reply["error"] == "not_waiting" and len(bodies(home)) == 1
 
 
 def test_a_no_in_the_dialog_takes_back_a_quicker_yes(agent, gate, home):
