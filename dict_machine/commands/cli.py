@@ -18,7 +18,8 @@ from dict_machine.commands.decide import (
     settle_command,
 )
 from dict_machine.commands.doctor import doctor_command
-from dict_machine.commands.practice import DEMO_EXAMPLE, demo_command, play_command
+from dict_machine.commands.play import play_command
+from dict_machine.commands.practice import DEMO_EXAMPLE, demo_command
 from dict_machine.commands.serve import (
     add_config_options,
     add_serve_options,
@@ -148,6 +149,9 @@ def add_agent_commands(add: Add, agent: Agent) -> None:
     add("demo", partial(demo_command, agent))
     play = add("play", partial(play_command, agent))
     play.add_argument("session", nargs="?", metavar="ID", help="a session to go on with, or last")
+    play.add_argument(
+        "--wire", action="store_true", help="use a real server, and show each message"
+    )
     formats = add("render", partial(render_command, agent.machine)).add_mutually_exclusive_group()
     for flag in "--mermaid", "--dot":
         formats.add_argument(flag, action="store_true")

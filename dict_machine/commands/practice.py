@@ -1,22 +1,17 @@
-"""demo and play: a script, or a person, in the model's place."""
+"""demo: a script in the model's place. Also how a reply is shown, here and in play."""
 
 import json
 import os
-import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing, suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from dict_machine.commands.decide import agrees_to
-from dict_machine.gate import Gate
-from dict_machine.inputs import example_inputs, input_schemas
+from dict_machine.inputs import example_inputs
 from dict_machine.machine import EFFECT_KINDS, Reply, Workflow
-from dict_machine.serving.describe import Agent, Step, signature_text
-from dict_machine.serving.server import ToolCall, call_tool
+from dict_machine.serving.describe import Agent, Step
 from dict_machine.session import session_of
 from dict_machine.text import say_timeline
 from ledger import (
@@ -29,7 +24,6 @@ from ledger import (
     Ledger,
     Options,
     brief,
-    os_user,
     say,
     warn,
 )
@@ -49,6 +43,13 @@ def need_sdk() -> None:
         raise CommandError(f"This needs the MCP SDK, {SDK_REQUIREMENT}, in {sys.executable}.")
 
 
+def say_standing(reply: Reply) -> None:
+    status = reply["status"]
+    colour = {"in_doubt": RED, "waiting": YELLOW, "running": YELLOW}.get(status)
+    state = brief(reply["state"], 500)
+    say(f"  session {reply['session']} ({status.replace('_', ' ')}): {state}", colour)
+
+
 def say_reply(reply: Reply) -> None:
     if reply.get("error") == "awaiting_approval":
         say(f"  WAITING: {reply['message']}", YELLOW)
@@ -57,7 +58,9 @@ def say_reply(reply: Reply) -> None:
     elif "error" in reply:
         say(f"  REFUSED {reply['error']}: {reply['message']}", RED)
     else:
-        if "state" in reply:
+        if "history" in reply:  # It took no step, and its seq may be that of a refusal.
+            say_standing(reply)
+        elif "state" in reply:
             say(f"  ok, seq {reply['seq']}: {brief(reply['state'], 500)}", GREEN)
         for name in sorted(reply.keys() - USUAL_KEYS):
             say(f"  {name}: {brief(reply[name], 2000)}")
@@ -114,8 +117,9 @@ def demo_command(agent: Agent, ledger: Ledger, options: Options) -> int:
         with suppress(StopIteration):
             while not (reply and reply.get("error") == "ledger_error"):
                 action, inputs = script.send(reply)
-                say(f"> {action} {json.dumps(inputs) if inputs else ''}".rstrip())
                 call = {"action": action, "inputs": inputs, "session": reply and reply["session"]}
+                given = [f"{name}={json.dumps(value)}" for name, value in call.items() if value]
+                say(f"> step({', '.join(given)})")
                 reply = (await client.call_tool("step", call)).structured_content
                 say_reply(reply)
         return reply
@@ -124,7 +128,7 @@ def demo_command(agent: Agent, ledger: Ledger, options: Options) -> int:
         if not options.home:
             home = stack.enter_context(TemporaryDirectory())
             ledger = stack.enter_context(closing(Ledger(Path(home, ledger.path.name))))
-        say(f"What a model would send to {machine.name}, and what it is told:")
+        say(f"How a model would call the `step` tool of {machine.name}, and what it is told:")
         last = with_client(agent, ledger.path.parent, drive, "legacy")
         if last.get("error") == "ledger_error":
             return 1
@@ -137,88 +141,3 @@ def demo_command(agent: Agent, ledger: Ledger, options: Options) -> int:
         warn("This demo guessed its inputs, and took no step that touches the world.")
         warn(f"To reach the end, give it steps: {DEMO_EXAMPLE}")
     return 0 if checked["ok"] else 1
-
-
-PLAY_HELP = """\
-You are the model. Type an action and its inputs, by position or as name=value. Put quotes round
-text with spaces, and commas between a list's items. Also: {}, help, quit."""
-PLAYED_TOOLS: dict[str, dict[str, Any]] = {
-    "fork_at": {"sequence_id": {}, "session": {}},
-    "get_session": {"session": {}},
-    "reset_session": {"session": {}},
-}
-TYPED_INPUT = re.compile(r"""(?:(\w+)=)?(?:"([^"]*)"|'([^']*)'|(\[.*?\]|\S+))""")
-
-
-def typed_inputs(text: str, schemas: dict[str, Any]) -> dict[str, Any]:
-    """The inputs that a person typed after an action. The gate converts and checks them."""
-    if text.lstrip().startswith("{"):
-        return dict(json.loads(text))
-    inputs: dict[str, Any] = {}
-    for name, double_quoted, single_quoted, bare in TYPED_INPUT.findall(text):
-        name = name or next((known for known in schemas if known not in inputs), "")
-        if not name or bare.startswith(("'", '"')):
-            raise ValueError("it has too many values, or a quote that is never closed")
-        value = double_quoted or single_quoted or bare
-        is_list = "items" in schemas.get(name, {}) and not value.startswith("[")
-        inputs[name] = [item.strip() for item in value.split(",")] if is_list else value
-    return inputs
-
-
-def play_line(agent: Agent, gate: Gate, line: str) -> Reply:
-    name, _, rest = line.partition(" ")
-    if name in gate.machine.actions:
-        return gate.step(name, typed_inputs(rest, gate.machine.schemas[name]))
-    if name in PLAYED_TOOLS or name in agent.tools:
-        schemas = PLAYED_TOOLS.get(name) or input_schemas(agent.tools[name])
-        return call_tool(agent, ToolCall(name, typed_inputs(rest, schemas)), gate)
-    return gate.step(name)
-
-
-def approved_here(gate: Gate, seq: int) -> bool:
-    """For a moment, the player is a person again."""
-    try:
-        agreed = agrees_to(gate.machine, gate.ledger, seq, approves=True)
-    except CommandError as error:
-        say(f"  {error}", DIM)
-        return False
-    return agreed and "error" not in gate.approve(seq, by=os_user())
-
-
-def typed_lines() -> Iterator[str]:
-    while True:
-        try:
-            line = input("> ").strip()
-        except EOFError:
-            print()
-            return
-        if not sys.stdin.isatty():
-            say(line)  # As a terminal would have shown it.
-        if line:
-            yield line
-
-
-def play_command(agent: Agent, ledger: Ledger, options: Options) -> None:
-    """Take the model's place at a prompt."""
-    machine = agent.machine
-    gate = Gate(machine, ledger)
-    gate.current = options.session and ledger.resolve(options.session)
-    first = list(machine.edges[START])
-    for line in chain(["help"], typed_lines()):
-        word = None if line in machine.actions else line
-        if word in ("quit", "exit"):
-            break
-        if word == "help":
-            print(PLAY_HELP.format(", ".join([*PLAYED_TOOLS, *agent.tools])))
-            for action in machine.actions:
-                say(f"  {signature_text(machine, action)}")
-            say_reply(gate.get_session() if gate.current else {"valid_next_actions": first})
-            continue
-        try:
-            say_reply(reply := play_line(agent, gate, line))
-            if reply.get("error") == "awaiting_approval" and approved_here(gate, reply["approval"]):
-                say_reply(play_line(agent, gate, line))
-        except (ValueError, RecursionError) as error:
-            say(f"  Cannot read that line: {error}.", RED)
-    if gate.current:
-        say(f"This was session {gate.current}.")

@@ -54,13 +54,13 @@ def test_a_demo_that_cannot_guess_its_inputs_asks_for_steps(tmp_path):
     source = (ROOT / "tests/deploy_gate.py").read_text()
     (tmp_path / "gate.py").write_text(source.replace('" " in version', "version"))
     done = command(tmp_path / "gate.py", "demo")
-    assert done.stdout.count("> build") == 1 and "demo=[(" in done.stderr
+    assert done.stdout.count('action="build"') == 1 and "demo=[(" in done.stderr
 
 
 @pytest.mark.slow
 def test_a_demo_that_guesses_does_nothing_irreversible():
     shown = command(ROOT / "tests/deploy_gate.py", "demo").stdout
-    assert "next: deploy" in shown and "> deploy" not in shown
+    assert "next: deploy" in shown and 'action="deploy"' not in shown
 
 
 @pytest.mark.slow

@@ -1,0 +1,206 @@
+"""play: a person in the model's place, either at the gate itself or through a real server."""
+
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+from dict_machine.commands.decide import agrees_to
+from dict_machine.commands.practice import need_sdk, say_reply
+from dict_machine.gate import Gate
+from dict_machine.inputs import input_schemas
+from dict_machine.machine import Reply
+from dict_machine.serving.describe import VERSION, Agent, signature_text
+from dict_machine.serving.server import ToolCall, call_tool
+from ledger import DIM, RED, START, YELLOW, CommandError, Ledger, Options, os_user, say
+
+PLAY_HELP = """\
+You are the model. Type an action and its inputs: `action value`, `action name=value` or
+`action(name="value")`. Put quotes round text with spaces, and commas between a list's items.
+Also: {}, help, quit."""
+
+# ---- What a person types -------------------------------------------------------------------------
+
+PLAYED_TOOLS: dict[str, dict[str, Any]] = {
+    "step": {"action": {}, "inputs": {"type": "object"}, "session": {}},
+    "fork_at": {"sequence_id": {"type": "integer"}, "session": {}},
+    "get_session": {"session": {}},
+    "reset_session": {"session": {}},
+}
+# Each pattern finds an input's name, and its value in double quotes, in single quotes or bare.
+QUOTED_VALUE = r"""(?:"((?:\\"|[^"])*)"|'([^']*)'|(\[.*?\]|\{.*\}|"""
+SPACED_INPUT = re.compile(r"(?:(\w+)\s*=\s*)?" + QUOTED_VALUE + r"\S+))")
+BRACKETED_INPUT = re.compile(r"(?:(\w+)\s*(?:=|:\s)\s*)?" + QUOTED_VALUE + r"[^\s,;][^,;]*))")
+
+
+def typed_value(text: str, schema: dict[str, Any]) -> Any:
+    """A value as a model would send it. What does not fit stays text, for the gate to judge."""
+    if "items" in schema and not text.startswith("["):
+        return [typed_value(item.strip(), schema["items"]) for item in text.split(",")]
+    if schema.get("type", "string") != "string":
+        with suppress(ValueError):
+            return json.loads(text, parse_constant=str)
+    return text
+
+
+def typed_inputs(text: str, schemas: dict[str, Any]) -> dict[str, Any]:
+    """The inputs that a person typed after an action."""
+    pattern = SPACED_INPUT
+    if text.startswith("("):
+        if not text.endswith(")"):
+            raise ValueError("its bracket is never closed")
+        pattern, text = BRACKETED_INPUT, text[1:-1].strip()
+    if text.startswith("{"):
+        return dict(json.loads(text))
+    inputs: dict[str, Any] = {}
+    for name, double_quoted, single_quoted, bare in pattern.findall(text):
+        name = name or next((known for known in schemas if known not in inputs), "")
+        if not name or bare.startswith(("'", '"')):
+            raise ValueError("it has too many values, or a quote that is never closed")
+        value = double_quoted.replace('\\"', '"') or single_quoted or bare.strip()
+        inputs[name] = typed_value(value, schemas.get(name, {}))
+    return inputs
+
+
+def typed_call(agent: Agent, line: str, session: str | None) -> ToolCall:
+    """The call that a model would make. Like a model, it passes on the session that it was told."""
+    name = re.split(r"[\s(]", line)[0]
+    rest = line.removeprefix(name).strip()
+    arguments: dict[str, Any]
+    if name in agent.machine.actions:
+        arguments = {"action": name, "inputs": typed_inputs(rest, agent.machine.schemas[name])}
+        name = "step"
+    elif name in agent.tools:
+        return ToolCall(name, typed_inputs(rest, input_schemas(agent.tools[name])))
+    elif name in PLAYED_TOOLS:
+        arguments = typed_inputs(rest, PLAYED_TOOLS[name])
+    else:
+        name, arguments = "step", {"action": name or line}
+    if session:
+        arguments.setdefault("session", session)
+    return ToolCall(name, arguments)
+
+
+def typed_lines() -> Iterator[str]:
+    while True:
+        try:
+            line = input("> ").strip()
+        except EOFError:
+            print()
+            return
+        if not sys.stdin.isatty():
+            say(line)  # As a terminal would have shown it.
+        if line:
+            yield line
+
+
+# ---- --wire --------------------------------------------------------------------------------------
+
+
+class WireClient:
+    """An MCP client that shows every line. It is written out, since the SDK's hides the lines."""
+
+    def __init__(self, agent: Agent, home: Path) -> None:
+        command = [sys.executable, str(agent.file), "serve", "--home", str(home)]
+        pipe = subprocess.PIPE
+        self.server: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, encoding="utf-8")
+        self.ids = count(1)
+
+    def greet(self) -> None:
+        say("A real server is running. Each --> line is sent to it, and each <-- line comes back.")
+        client = {"name": "play", "version": VERSION}
+        hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}
+        self.request("initialize", hello)
+        self.send({"method": "notifications/initialized"})
+        self.request("tools/list", {})
+        say()
+
+    def send(self, message: dict[str, Any]) -> None:
+        line = json.dumps({"jsonrpc": "2.0"} | message, separators=(",", ":"))
+        say(f"--> {line}", YELLOW)
+        with suppress(OSError):  # The server has died, as the wait for its answer will report.
+            print(line, file=self.server.stdin, flush=True)
+
+    def request(self, method: str, params: dict[str, Any]) -> Any:
+        self.send({"id": next(self.ids), "method": method, "params": params})
+        for line in self.server.stdout:
+            say(f"<-- {line.rstrip()}", DIM)
+            if '"jsonrpc"' not in line:  # The agent printed this before it began to serve.
+                continue
+            answer = json.loads(line)
+            if "error" in answer:
+                raise ValueError(answer["error"]["message"].rstrip("."))
+            if "result" in answer:
+                return answer["result"]
+        raise CommandError("The server ended without answering.")
+
+    def call(self, call: ToolCall) -> Reply:
+        reply: Reply = self.request("tools/call", call._asdict())["structuredContent"]
+        return reply
+
+    def close(self) -> None:
+        self.server.communicate()  # A server ends when its input does.
+
+
+# ---- The prompt ----------------------------------------------------------------------------------
+
+
+def approved_here(gate: Gate, seq: int) -> bool:
+    """For a moment, the player is a person again."""
+    try:
+        agreed = agrees_to(gate.machine, gate.ledger, seq, approves=True)
+    except CommandError as error:
+        say(f"  {error}", DIM)
+        return False
+    return agreed and "error" not in gate.approve(seq, by=os_user())
+
+
+def say_play_help(agent: Agent, gate: Gate, session: str | None) -> None:
+    print(PLAY_HELP.format(", ".join([*PLAYED_TOOLS, *agent.tools])))
+    for action in agent.machine.actions:
+        say(f"  {signature_text(agent.machine, action)}")
+    if session:
+        say_reply(gate.get_session(session))
+    else:
+        say_reply({"valid_next_actions": list(agent.machine.edges[START])})
+
+
+def play_at_prompt(
+    agent: Agent, gate: Gate, session: str | None, send: Callable[[ToolCall], Reply]
+) -> None:
+    for line in chain(["help"], typed_lines()):
+        is_action = line in agent.machine.actions
+        if line in ("quit", "exit") and not is_action:
+            break
+        if line == "help" and not is_action:
+            say_play_help(agent, gate, session)
+            continue
+        try:
+            reply = send(typed_call(agent, line, session))
+        except (ValueError, RecursionError) as error:
+            say(f"  Cannot read that line: {error}.", RED)
+            continue
+        say_reply(reply)
+        session = reply.get("session") or session
+        if reply.get("error") == "awaiting_approval" and approved_here(gate, reply["approval"]):
+            say_reply(send(typed_call(agent, line, session)))
+    if session:
+        say(f"This was session {session}.")
+
+
+def play_command(agent: Agent, ledger: Ledger, options: Options) -> None:
+    """Take the model's place at a prompt."""
+    gate = Gate(agent.machine, ledger)
+    session = options.session and ledger.resolve(options.session)
+    if not options.wire:
+        play_at_prompt(agent, gate, session, lambda call: call_tool(agent, call, gate))
+        return
+    need_sdk()
+    with closing(WireClient(agent, ledger.path.parent)) as client:
+        client.greet()
+        play_at_prompt(agent, gate, session, client.call)
