@@ -15,9 +15,9 @@ import pytest
 from mcp import StdioServerParameters
 from support import COFFEE, ORDER, ROOT, TRIAGE, command, connect, environment, walk
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/workshop/README.md"]
 # The pages whose commands are run, each with its reader's folder inside the project's.
-TRANSCRIPTS = {"README.md": ".", "docs/effects.md": ".", "docs/workshop.md": "workshop"}
+TRANSCRIPTS = {"README.md": ".", "docs/effects.md": "."}
 PROMPT, END_OF_INPUT = r"(?:^> |\[y/N\] )", "\x04"
 FAILURE = r"(?m)^FAILED|^\S+Error: |^Left as it was|^[a-z]+-(agent|gate): "
 posix_only = pytest.mark.skipif(os.name != "posix", reason="the commands are for a POSIX shell")
@@ -25,30 +25,34 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="the commands are for
 
 def blocks(page):
     """Each fenced block, as its language, the file that it is about, and its text."""
-    text = (ROOT / page).read_text(encoding="utf-8")
+    return blocks_in((ROOT / page).read_text(encoding="utf-8"))
+
+
+def blocks_in(text):
     return re.findall(r'(?ms)^```(\w+)(?: title="(.+?)")?\n(.*?)^```', text)
 
 
 def without_chance(text):
     """Less the sessions, hashes, keys, times and user names, which differ for each reader."""
-    names = r"\bs[0-9a-f]{10}\b|\bre_[0-9a-f]{8}\b|[0-9a-f]{32,}|(?<=\bby )[\w.-]+"
+    names = r"\bs[0-9a-f]{10}\b|\bre_[0-9a-f]{8}\b|[0-9a-f]{16,}|(?<=\bby )[\w.-]+"
     return re.sub(names + r"|([\d-]{10}T)?\d\d:\d\d:\d\d", "?", text)
 
 
 class Shell:
     """One shell in a terminal, so that variables and jobs last, and a person can be asked."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, env=None):
         self.screen, terminal = os.openpty()
         lines, self.commands = os.pipe()
-        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        env = env or environment()
+        path = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
         loop = f'while read -r line </dev/fd/{lines}; do eval "$line"; echo "[exit $?]"; done'
         self.process = subprocess.Popen(
             ["sh", "-c", loop],
             **dict.fromkeys(["stdin", "stdout", "stderr"], terminal),
             pass_fds=[lines],
             cwd=folder,
-            env=environment(PATH=path, NO_COLOR="1"),
+            env=env | {"PATH": path, "NO_COLOR": "1"},
             start_new_session=True,
         )
         os.close(terminal)
@@ -96,6 +100,17 @@ def apply_diff(diff, file):
     file.write_text(source.replace(old, new), encoding="utf-8")
 
 
+def follow(page_blocks, shell, folder):
+    """Do as a reader would: run each transcript, make each edit, and save each named file."""
+    for language, name, text in page_blocks:
+        if language == "console":
+            check_transcript(text, shell)
+        elif language == "diff":
+            apply_diff(text, folder / name)
+        elif name:
+            (folder / name).write_text(text, encoding="utf-8")
+
+
 @posix_only
 @pytest.mark.parametrize(
     "page",
@@ -106,13 +121,7 @@ def test_a_reader_sees_what_the_page_shows(tmp_path, page):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (folder := tmp_path / TRANSCRIPTS[page]).mkdir(exist_ok=True)
     with closing(Shell(folder)) as shell:
-        for language, name, text in blocks(page):
-            if language == "console":
-                check_transcript(text, shell)
-            elif language == "diff":
-                apply_diff(text, folder / name)
-            elif name:
-                (folder / name).write_text(text, encoding="utf-8")
+        follow(blocks(page), shell, folder)
     assert list(folder.glob("*/ledger.sqlite3"))
 
 
