@@ -40,7 +40,6 @@ MACHINE = Machine(
     {START: ANY, "plain": ANY, "effect": ANY, "slow": []},
     [plain, effect, slow],
     effects={"effect", "slow"},
-    irreversible={"effect", "slow"},
     initial={"count": 0},
 )
 

@@ -1,7 +1,8 @@
 """Time coffee_agent beside Theodosia and a do-nothing server, and against its own size.
 
-    python benchmarks/speed.py [--theodosia PYTHON] [--other CHECKOUT] [rivals] [shared] [scale]
+    python benchmarks/speed.py [--theodosia PYTHON] [--other CHECKOUT] [PART...]
 
+The parts are step, rivals, shared, abandoned and scale.
 PYTHON belongs to an environment that has theodosia==0.9.0. CHECKOUT is another version of this
 project, to time beside this one. Whatever is compared takes turns, and each figure is a median.
 Stores go in the temporary folder, which should be on a real disk.
@@ -12,6 +13,7 @@ import http.client
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -106,23 +108,33 @@ def other_version(options):
     return [sys.executable, "-c", load]
 
 
-def rivals(folder, options):
+def programs_to_compare(options):
     programs = {"ours": COFFEE}
     if options.other:
         programs["other"] = other_version(options)
     if options.theodosia:
         programs["Theodosia"] = [options.theodosia, str(HERE / "theodosia_coffee.py")]
-    servers = {name: [*command, "serve"] for name, command in programs.items()}
-    servers = {"idle": IDLE_SERVER} | servers
+    return programs
+
+
+def stdio_servers(options):
+    servers = {name: [*words, "serve"] for name, words in programs_to_compare(options).items()}
+    return {"idle": IDLE_SERVER} | servers
+
+
+def step(folder, options, runs=5):
+    """Several runs, because only our step waits for the disk, whose speed moves."""
+    for number in range(runs):
+        servers = stdio_servers(options)
+        fresh = {name: (words, folder / f"{name}{number}") for name, words in servers.items()}
+        show("step", anyio.run(step_times, fresh, 100))
+
+
+def rivals(folder, options):
+    programs, servers = programs_to_compare(options), stdio_servers(options)
     homes = {name: folder / name for name in servers}
-    show("step", anyio.run(step_times, {name: (servers[name], homes[name]) for name in servers}))
-    stores = {
-        name: homes[name] / ".coffee-agent/ledger.sqlite3"
-        for name in ("other", "ours")
-        if name in homes
-    }
-    show("store", {name: store.stat().st_size for name, store in stores.items()}, "kB", 0.001)
-    rounds = [{name: start_up(servers[name], homes[name]) for name in servers} for _ in range(31)]
+    anyio.run(step_times, {name: (servers[name], homes[name]) for name in servers}, 10)
+    rounds = [{name: start_up(servers[name], homes[name]) for name in servers} for _ in range(11)]
     for at, (title, *unit) in enumerate([["start"], ["memory", "MB", 1], ["tools/list", "B", 1]]):
         show(title, {name: median(row[name][at] for row in rounds) for name in servers}, *unit)
     for words in ["--help"], ["render"], ["sessions", "ls"]:
@@ -132,10 +144,11 @@ def rivals(folder, options):
 class HttpClient:
     """A client on one kept-alive connection, light enough not to hide the server's cost."""
 
-    def __init__(self, port):
+    def __init__(self, port, token):
         self.connection = http.client.HTTPConnection("127.0.0.1", port)
         self.headers = {"Content-Type": "application/json"}
         self.headers["Accept"] = "application/json, text/event-stream"
+        self.headers["Authorization"] = f"Bearer {token}"
         client = {"name": "benchmark", "version": "1"}
         hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}
         self.post(id=1, method="initialize", params=hello)
@@ -151,7 +164,9 @@ class HttpClient:
 
     def call(self, tool, **arguments):
         answer = self.post(id=1, method="tools/call", params={"name": tool, "arguments": arguments})
-        assert "error" not in json.loads(answer)["result"].get("structuredContent", {}), answer
+        reply = json.loads(answer)["result"].get("structuredContent", {})
+        assert "error" not in reply, answer
+        return reply
 
     def order(self, times):
         for _ in range(times):
@@ -169,12 +184,14 @@ def http_server(stack, command, home):
 
 
 def shared(folder, options, clients=20, orders=10, long=3000):
-    programs = {"ours": COFFEE} | ({"other": other_version(options)} if options.other else {})
-    flags = ["serve", "--transport", "http", "--port", "0"]
-    servers = {"idle": [*IDLE_SERVER, "http"]} | {n: [*programs[n], *flags] for n in programs}
+    tokens = [os.urandom(16).hex() for _ in range(clients)]
+    (file := folder / "callers").touch(0o600)
+    file.write_text("".join(f"agent-{number} {token}\n" for number, token in enumerate(tokens)))
+    ours = [*COFFEE, "serve", "--transport", "http", "--port", "0", "--tokens", file]
+    servers = {"idle": [*IDLE_SERVER, "http"], "ours": ours}
     with ExitStack() as stack, ThreadPoolExecutor(clients) as pool:
         ports = {name: http_server(stack, servers[name], folder / name) for name in servers}
-        crowds = {name: [HttpClient(ports[name]) for _ in range(clients)] for name in servers}
+        crowds = {name: [HttpClient(ports[name], token) for token in tokens] for name in servers}
 
         def rate(name):
             for client in crowds[name]:
@@ -184,22 +201,44 @@ def shared(folder, options, clients=20, orders=10, long=3000):
             )
             return clients * orders * (1 + len(ORDER)) / took
 
-        show(f"{clients} HTTP clients", in_turn(7, rate, list(servers)), "calls/s", 1)
-        for name in programs:
-            home = folder / name / ".coffee-agent"
-            with coffee_agent.MACHINE.open(home) as gate, gate.ledger.writing():
-                for step in [ORDER[0], *[ORDER[1]] * (long - 1)]:
-                    session = gate.step(*step)["session"]
-            client = HttpClient(ports[name])
+        show(f"{clients} named HTTP clients", in_turn(7, rate, list(servers)), "calls/s", 1)
+        with (
+            coffee_agent.MACHINE.open(folder / "ours/.coffee-agent") as gate,
+            gate.ledger.writing(),
+        ):
+            gate.caller.name = "agent-0"
+            for call in [ORDER[0], *[ORDER[1]] * (long - 1)]:
+                session = gate.step(*call)["session"]
+        client = HttpClient(ports["ours"], tokens[0])
 
-            def step(size, client=client, long_session=session):
-                client.call("reset_session")
-                client.call("step", action="take_order", inputs=ORDER[0][1])
-                call = {"action": "add_modifier", "inputs": ORDER[1][1]}
-                named = {} if size == "short" else {"session": long_session}
-                return seconds(lambda: client.call("step", **call, **named))
+        def add_a_modifier(size):
+            short = client.call("reset_session")["session"]
+            client.call("step", action="take_order", inputs=ORDER[0][1], session=short)
+            call = {"action": "add_modifier", "inputs": ORDER[1][1]}
+            call["session"] = short if size == "short" else session
+            return seconds(lambda: client.call("step", **call))
 
-            show(f"{name}, a step over HTTP", in_turn(101, step, ["short", f"{long:,} entries"]))
+        show("a step over HTTP", in_turn(101, add_a_modifier, ["short", f"{long:,} entries"]))
+
+
+def abandoned(folder, options, sessions=20_000, waiting=10):
+    """What it costs to find the few requests among many sessions that were never finished."""
+    agent = HERE.parent / "examples/refund_agent.py"
+    with runpy.run_path(agent)["MACHINE"].open(folder / ".refund-agent") as gate:
+        with gate.ledger.writing():
+            for _ in range(sessions):
+                gate.current = None
+                gate.step("look_up", {"order_id": "A-2"})
+        for _ in range(waiting):
+            gate.current = None
+            gate.step("look_up", {"order_id": "A-2"})
+            assert gate.step("refund", {"order_id": "A-2", "amount": 250})["status"] == "waiting"
+
+    def measure(words):
+        return seconds(run, [sys.executable, agent, *words.split()], folder)
+
+    commands = ["verify", "approvals", "watch --once", "status"]
+    show(f"{sessions:,} abandoned sessions", in_turn(7, measure, commands))
 
 
 def command_times(programs, words):
@@ -213,8 +252,8 @@ def command_times(programs, words):
 def fill(home, entries):
     """Whole orders, copied from a real one. One transaction, or it would take an hour."""
     with coffee_agent.MACHINE.open(home / "model") as gate:
-        for step in ORDER:
-            gate.step(*step)
+        for call in ORDER:
+            gate.step(*call)
         model = list(gate.ledger.entries())
     shutil.rmtree(home / "model")
     kept = "action", "inputs", "initial", "changed", "appended", "finished", "irreversible"
@@ -259,7 +298,7 @@ def scale(folder, options):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (rivals, shared, scale)}
+    parts = {part.__name__: part for part in (step, rivals, shared, abandoned, scale)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--theodosia", metavar="PYTHON")
     parser.add_argument("--other", metavar="CHECKOUT")
