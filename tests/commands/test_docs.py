@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import select
 import shutil
 import signal
@@ -15,9 +16,13 @@ import pytest
 from mcp import StdioServerParameters
 from support import COFFEE, ORDER, ROOT, TRIAGE, command, connect, environment, walk
 
+import dict_machine
+import ledger
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/workshop/README.md"]
+PAGES += [ROOT / "CHANGELOG.md"]
 # The pages whose commands are run, each with its reader's folder inside the project's.
-TRANSCRIPTS = {"README.md": ".", "docs/effects.md": "."}
+TRANSCRIPTS = {"README.md": ".", "docs/effects.md": ".", "docs/own-workflow.md": "."}
 PROMPT, END_OF_INPUT = r"(?:^> |\[y/N\] )", "\x04"
 FAILURE = r"(?m)^FAILED|^\S+Error: |^Left as it was|^[a-z]+-(agent|gate): "
 posix_only = pytest.mark.skipif(os.name != "posix", reason="the commands are for a POSIX shell")
@@ -132,9 +137,23 @@ def test_a_wrong_transcript_is_caught(tmp_path, wrong):
         check_transcript(wrong, shell)
 
 
-def test_the_readme_draws_the_real_graphs():
-    drawn = [text for language, _, text in blocks("README.md") if language == "mermaid"]
-    assert drawn == [command(agent, "render", "--mermaid").stdout for agent in (COFFEE, TRIAGE)]
+def test_the_manual_draws_the_real_graphs():
+    drawn = [text for language, _, text in blocks("docs/workflows.md") if language == "mermaid"]
+    assert drawn[:2] == [command(agent, "render", "--mermaid").stdout for agent in (COFFEE, TRIAGE)]
+
+
+def test_the_readmes_picture_and_graph_are_the_real_ones():
+    picture = runpy.run_path(ROOT / "docs/draw_refusal.py")["picture"]()
+    assert "REFUSED" in picture and picture == (ROOT / "docs/refusal.svg").read_text("utf-8")
+    [graph] = [text for _, _, text in blocks("README.md") if text.startswith("GRAPH")]
+    assert graph in COFFEE.read_text("utf-8")
+
+
+def test_every_public_name_is_documented():
+    manual = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
+    code = " ".join(re.findall("(?s)```.*?```|`.*?`", manual))
+    names = [*dict_machine.__all__, *ledger.__all__]
+    assert [name for name in names if not re.search(rf"\b{name}\b", code)] == []
 
 
 def test_ci_runs_the_readmes_test_command():
