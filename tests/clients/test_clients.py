@@ -6,9 +6,10 @@ import sys
 from contextlib import closing
 
 import pytest
-from support import COFFEE, ORDER, bodies, verified
+from support import COFFEE, ORDER, ROOT, TICKET, TRIAGE, bodies, serve_http, verified
 
 from clients import CLIENTS, DONE
+from clients.drivers import merge_into
 
 pytestmark = pytest.mark.clients
 
@@ -20,7 +21,7 @@ def client(request, tmp_path, monkeypatch):
         yield client
 
 
-def order(client):
+def order(client, server="coffee-agent", steps=ORDER):
     """A script for one order. Each step takes its session from the last reply, as a model must."""
 
     def step(action, inputs):
@@ -28,11 +29,11 @@ def order(client):
             arguments = {"action": action, "inputs": inputs}
             if results:
                 arguments["session"] = re.search(r'"session": ?"(\w+)"', results[-1])[1]
-            return client.mcp("coffee-agent", "step", **arguments)
+            return client.mcp(server, "step", **arguments)
 
         return call
 
-    return [step(action, inputs) for action, inputs in ORDER]
+    return [step(action, inputs) for action, inputs in steps]
 
 
 def assert_order_recorded(client, script):
@@ -48,6 +49,28 @@ def test_an_order_goes_through_headless(client):
     script = client.run("One latte, please.", [*order(client), "Here is your latte."])
     assert "Here is your latte." in script.output
     assert_order_recorded(client, script)
+
+
+def test_a_ticket_goes_through_headless(client):
+    client.python(TRIAGE, "import", ROOT / "examples/tickets.csv")
+    client.add_servers(client.python(TRIAGE, "config", client.name))
+    claim = client.mcp("triage-agent", "next_ticket")
+    client.run("Work the queue.", [claim, *order(client, "triage-agent", TICKET), "It is done."])
+    resolved = client.python(TRIAGE, "tickets", "--status", "resolved", "--json")
+    assert [ticket["resolution"] for ticket in json.loads(resolved)] == ["Refunded."]
+
+
+def test_the_line_that_a_shared_server_prints_connects_the_client(client):
+    with serve_http(COFFEE, client.home / ".coffee-agent") as (url, server):
+        lines = [server.stderr.readline() for _ in range(4)]
+        [line] = [line for line in lines if f"{client.command} mcp add" in line]
+        client.call("sh", "-c", line)
+        if client.name == "codex":  # Its line exports the token, in the shell that will start it.
+            client.env["COFFEE_AGENT_TOKEN"] = url.token
+        if client.name == "claude-code":
+            allowed = {"permissions": {"allow": ["mcp__coffee-agent"]}}
+            merge_into(client.home / ".claude/settings.json", allowed)
+        assert_order_recorded(client, client.run("One latte, please.", order(client)))
 
 
 def test_an_order_goes_through_in_the_terminal(client):
