@@ -795,11 +795,13 @@ def displaced(stretches: list[Stretch], unit: str) -> Iterator[dict[str, Any]]:
         yield blame("moved", unit, stretch.place, stretch.first, more)
 
 
-def key_trouble(problems: list[dict[str, Any]], key: bytes | None) -> list[dict[str, Any]]:
+def single_cause(problems: list[dict[str, Any]], key: bytes | None) -> list[dict[str, Any]]:
     """When no entry at all is sound, one cause is likelier than many."""
     for kind in ("no_key", "unkeyed"):
         if any(found["kind"] == kind for found in problems):
             return [problem(kind, None, f"the ledger {FAULTS[kind]}")]
+    if len(problems) > 1 and {found["kind"] for found in problems} <= {"unreadable", "stopped"}:
+        return [problem("unreadable", None, "no entry is readable: is this a ledger or an export?")]
     if key and any(found["kind"] == "edited" for found in problems):
         message = "no entry matches this key: it is the wrong key, or all were rewritten"
         return [problem("wrong_key", None, message)]
@@ -910,7 +912,7 @@ def check_chain(
     if not count:
         problems = [problem("empty", None, "there are no entries to verify")]
     elif not any_sound:
-        problems = key_trouble(problems, key)
+        problems = single_cause(problems, key)
     return count, head_hash, problems
 
 

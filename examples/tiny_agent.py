@@ -151,5 +151,5 @@ if __name__ == "__main__":
 
 # This file leaves out what real money needs. If it crashes after `pay` has charged a card and
 # before the commit, it forgets the payment: dict_machine/gate.py records the intent first. The
-# library also asks a person for approval (rules.py), checks inputs by their types (inputs.py),
+# library also asks a person for approval (approvals.py), checks inputs by their types (inputs.py),
 # refuses to act on an edited entry (ledger.py), and serves many clients over HTTP (serving/).

@@ -157,7 +157,13 @@ def approved_here(gate: Gate, seq: int) -> bool:
     except CommandError as error:
         say(f"  {error}", DIM)
         return False
-    return agreed and "error" not in gate.approve(seq, by=os_user())
+    if not agreed:
+        say(f"  Not approved. Request {seq} still waits.", YELLOW)
+        return False
+    decision = gate.approve(seq, by=os_user())
+    if "error" in decision:
+        say_reply(decision)
+    return "error" not in decision
 
 
 def say_play_help(agent: Agent, gate: Gate, session: str | None) -> None:

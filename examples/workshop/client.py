@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+HELP = "Type an action and its inputs, such as: take_order item=latte. Or type new, or quit."
 HELLO = {
     "protocolVersion": "2025-11-25",
     "capabilities": {},
@@ -57,12 +58,14 @@ def read_inputs(words: list[str]) -> dict[str, Any]:
 
 
 def main(file: Path) -> None:
-    print("Type an action and its inputs, such as: take_order item=latte. Or type new, or quit.")
+    print(HELP)
     session = ""
-    while (line := input("> ").strip()) != "quit":
+    while (line := input("> ").strip()) not in ("quit", "exit"):
         if line == "new":
             session = ""
             print("  The next step begins a new order.")
+        elif line == "help":
+            print(HELP)
         elif line:
             try:
                 action, *words = shlex.split(line)
@@ -79,8 +82,10 @@ def main(file: Path) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2 or not Path(sys.argv[1]).is_file():
+    if len(sys.argv) != 2:
         sys.exit("Name the server's file, such as: python client.py graph/tiny_agent.py")
+    if not Path(sys.argv[1]).is_file():
+        sys.exit(f"There is no file {sys.argv[1]}.")
     try:
         main(Path(sys.argv[1]))
     except (EOFError, KeyboardInterrupt):

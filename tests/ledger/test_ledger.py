@@ -323,3 +323,8 @@ def test_a_topic_leads_to_its_newest_session(home):
         for session in "s1", "s2", None:
             ledger.append(session, "work", {}, topic="owls")
         assert ledger.resolve("owls") == "s2"
+
+
+def test_a_file_that_is_no_ledger_gets_one_line():
+    [problem] = verify_file(__file__)["problems"]
+    assert "is this a ledger" in problem["message"]
