@@ -6,9 +6,7 @@ shows how an agent adds a tool, a prompt and commands of its own.
 Part of coffee-agents. SPDX-License-Identifier: Apache-2.0
 """
 
-import json
 import re
-import sys
 from argparse import ArgumentTypeError
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -32,6 +30,8 @@ from dict_machine import (
     State,
     add_command,
     damaged,
+    erase_work,
+    harmless,
     run,
     say,
     summarize,
@@ -230,6 +230,7 @@ def ticket_for_model(ledger: Ledger, ticket_id: str) -> Reply:
     return reply
 
 
+@harmless
 def next_ticket(
     gate: Gate, id: Annotated[str | None, "only if the user names one"] = None
 ) -> Reply:
@@ -279,7 +280,7 @@ def work_the_queue() -> str:
 Row = dict[str, Any]
 
 TEXT = "id", "subject", "body"
-WHEN = "(at|on|date|time)?(utc)?"  # How the name of a column of times may end.
+CHANGED, WHEN = "(updated?|modified|changed)", "(at|on|date|time)?(utc)?"  # Parts of names.
 COLUMNS: dict[str, Sequence[str | re.Pattern[str]]] = {  # Each field's names, the best first.
     "id": (
         *("issue key", "iid", "CaseNumber", "CASENUMBER"),  # People see these, and not the id.
@@ -295,7 +296,7 @@ COLUMNS: dict[str, Sequence[str | re.Pattern[str]]] = {  # Each field's names, t
         *("status", "current status", "state", "incident state", "system state"),
         *("hs pipeline stage", "status category"),
     ),
-    "updated": [re.compile(f"(sys|system|hs|date)?(last)?(updated?|modified|changed){WHEN}")],
+    "updated": [re.compile(f"(sys|system|hs|.*date(time)?)?(last)?{CHANGED}{WHEN}")],
 }
 YES, NO, A_DATE = "true|yes|1", "false|no|0", r"(?!000).*(\d{4}|\d[-/.]\w+[-/.]\d).*"
 OVER = "closed|solved|resolved|done|completed?|cancell?ed"
@@ -311,8 +312,8 @@ SIGNS = [  # What a row is, by a column's name and its value. The first sign tha
     ("closed", "(hs)?(is)?closed|archived", YES),
     ("closed", "active", NO),
     ("closed", f"archived{WHEN}", A_DATE),
-    ("open", "<status>", r"(new|(re-?)?open(ed)?|active|assigned|to ?do|in progress|pending)\b.*"),
-    ("open", "<status>", r"(on.)?hold|feedback|a?waiting\b.*|indeterminate|is_closed=False"),
+    ("open", "<status>", r"(new|(re-?)?open(ed)?|active|assigned|to ?do|pending|a?waiting)\b.*"),
+    ("open", "<status>", r".*in.progress|(on.)?hold|feedback|indeterminate|is_closed=False"),
     ("open", "(hs)?(is)?closed", NO),
     # These come last because a ticket that is reopened may keep its resolution, or its date.
     ("closed", "<status>", "won.?t ?(fix|do)|invalid|rejected|declined|removed|merged|archived"),
@@ -612,46 +613,51 @@ DECISION = ["category", "priority", "notes", "resolution", "escalated_to", "reas
 LISTED = ["id", "subject", "status", *DECISION, "session", "decided_at", "decided_seq"]
 STATUSES = ("waiting", "in_progress", "resolved", "escalated", "closed", "forgotten", "damaged")
 FILTERS = {"status": STATUSES, "category": get_args(Category), "priority": get_args(Priority)}
-MAX_REASON, SHORTEST_QUOTE = 8_000, 20  # characters
+MAX_REASON = 8_000  # characters
 
 
 def follow(row: Row, entry: Entry) -> None:
     """Bring a ticket's row in the list up to date with one more entry about it."""
-    action, status = entry["action"], status_after(entry)
-    if action in (IMPORT, UPDATE):
-        row.update(subject=entry["inputs"].get("subject"), changed=bool(row["session"]))
-    if status and action not in (UPDATE, SEE):
-        row.update(status=status, session=entry["session"], decided_at=None, decided_seq=None)
-        row["changed"] = row["changed"] and bool(entry["session"])
-    if status in DECIDED.values():
-        row.update(decided_at=entry["ts"], decided_seq=entry["seq"])
-    row["damaged"] = row["damaged"] or damaged(entry)
+    if entry["action"] in (IMPORT, UPDATE):
+        row["subject"], row["changed"] = entry["inputs"].get("subject"), bool(row["session"])
+    if entry["action"] not in (UPDATE, SEE) and (status := status_after(entry)):
+        row["status"], row["session"] = status, entry["session"]
+        row["changed"] &= bool(entry["session"])
+        row["decided_at"] = row["decided_seq"] = None
+        if entry["action"] in DECIDED:
+            row["decided_at"], row["decided_seq"] = entry["ts"], entry["seq"]
+    row["damaged"] |= damaged(entry)
 
 
 def listed_tickets(ledger: Ledger) -> Iterator[Row]:
-    """In one pass, which also adds up the usual session: one that runs from claim to decision."""
+    """In one pass. To read each ticket's session by itself would take ten times as long."""
     rows: dict[str, Row] = {}
-    histories, states, is_whole = dict[str, list[Entry]](), dict[str, State](), True
+    states: dict[str, State] = {}  # Of the sessions that began with a claim, and not as a fork.
+    is_whole = True
     for seq, entry in enumerate(with_progress(ledger.entries(), "reading entry"), 1):
         is_whole = is_whole and entry["seq"] == seq and not damaged(entry)
-        session, id = entry["session"], (entry.get("topic") or "").partition("\t")[0]
-        if entry["action"] == IMPORT and not entry["refused"]:
-            rows[id] = dict.fromkeys([*LISTED, "changed", "damaged"]) | {"id": id, "notes": []}
-        if id in rows:
-            follow(rows[id], entry)
-        if entry["action"] in CLAIMS and not entry["refused"]:
-            histories[session] = []
-        if is_whole and session in histories:
-            histories[session].append(entry)
-            if "finished" in entry:
-                states[session] = summarize(histories.pop(session))["state"]
+        if topic := entry.get("topic"):
+            id = topic.partition("\t")[0]
+            if entry["action"] == IMPORT:
+                rows[id] = dict.fromkeys(LISTED) | {"id": id, "notes": [], "damaged": False}
+            elif entry["action"] in CLAIMS:
+                states[entry["session"]] = {}
+            if id in rows:
+                follow(rows[id], entry)
+        if is_whole and entry["kind"] == "step" and entry["session"] in states:
+            state = states[entry["session"]]
+            state |= entry["changed"]
+            for name, items in entry.get("appended", {}).items():
+                state[name] = state.get(name, []) + items
     for row in rows.values():
-        if is_whole and row["session"] in states:
-            row = row | states.pop(row["session"])
+        if is_whole and row["decided_seq"] and row["session"] in states:
+            row |= states.pop(row["session"])
         elif history := row["session"] and ledger.history(row["session"]):
-            row = row | summarize(history)["state"]
-            row["damaged"] = row["damaged"] or any(map(damaged, history))
-        yield row | {"status": "damaged"} if row["damaged"] else row
+            row |= summarize(history)["state"]
+            row["damaged"] |= any(map(damaged, history))
+        if row["damaged"]:
+            row["status"] = "damaged"
+        yield row
 
 
 def decided_since(row: Row, since: int | datetime) -> bool:
@@ -698,64 +704,25 @@ def reopen_command(ledger: Ledger, options: Options) -> None:
     say(f"Ticket {id} is at the back of the queue.{earlier}")
 
 
-def strays_of(ledger: Ledger, own: list[Entry]) -> Iterator[Entry]:
-    """The entries that may hold a ticket's words, although nothing ties them to it.
-
-    A model that resets its session, or gives the wrong one, writes under no topic. Such a session
-    or refusal is taken if it began while the ticket was held, or if it quotes the ticket.
-    """
-    ours = {entry["session"] for entry in own}
-    texts = {str(text) for entry in own for text in entry["inputs"].values()}
-    quotes = [json.dumps(text[:200])[1:-1] for text in texts if len(text) >= SHORTEST_QUOTE]
-    is_live: dict[str, bool] = {}  # For each session that has a topic.
-    held_until, taken = "", set()
-    for entry in with_progress(ledger.entries(), "searching entry"):
-        session, is_refusal = entry["session"], entry["refused"]
-        if session and not is_refusal and (session in is_live or "topic" in entry):
-            is_live[session] = "finished" not in entry and "continued_in" not in entry
-            if session in ours:
-                until = datetime.fromisoformat(trusted(entry)["ts"]) + CLAIM_LAPSES_AFTER
-                held_until = until.isoformat(timespec="milliseconds") if is_live[session] else ""
-        elif (session or is_refusal) and not is_live.get(session):
-            alone = not session or session in is_live  # A refusal outside any work.
-            began_meanwhile = (alone or "initial" in entry) and entry["ts"] < held_until
-            inputs = json.dumps(entry["inputs"])
-            if session in taken or began_meanwhile or any(quote in inputs for quote in quotes):
-                if alone:
-                    yield entry
-                else:
-                    taken |= {session, entry.get("continued_in", session)}
-    yield from (entry for session in taken for entry in ledger.history(session))
-
-
-def traces_of(ledger: Ledger, ticket_id: str) -> tuple[set[int], str]:
-    """The seq of every entry that may hold a ticket's words, and what those are in a sentence."""
-    topics = ticket_id, UPDATES_OF.format(ticket_id), SIGHTINGS_OF.format(ticket_id)
-    own = [entry for topic in topics for entry in ledger.matching("topic", topic)]
-    sessions = {entry["session"] for entry in own} - {None}
-    own += [entry for session in sessions for entry in ledger.history(session)]
-    seqs = {entry["seq"] for entry in own}
-    strays = [entry for entry in strays_of(ledger, own) if entry["seq"] not in seqs]
-    places = ", ".join(dict.fromkeys(e["session"] or f"seq {e['seq']}" for e in strays))
-    also = f", and entries that may repeat its words ({places})" if places else ""
-    return seqs | {entry["seq"] for entry in strays}, f"all of ticket {ticket_id} but its id{also}"
-
-
 def forget_command(ledger: Ledger, options: Options) -> None:
     """Erase a ticket's subject, body, notes and decisions from the store, for good."""
     id = known(ledger, options.id).id
-    if not options.yes:
-        say(f"This would erase {traces_of(ledger, id)[1]}. It cannot be undone.")
-        if not sys.stdin.isatty():
-            raise CommandError("There is no terminal to ask, so nothing was erased. Give --yes.")
-        print("Go on? [y/N] ", end="", flush=True)
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-            raise CommandError("Nothing was erased.")
-    with ledger.writing():
-        seqs, what = traces_of(ledger, id)
+
+    def entries() -> Iterator[Entry]:
+        for topic in id, UPDATES_OF.format(id), SIGHTINGS_OF.format(id):
+            yield from ledger.matching("topic", topic)
+
+    def places() -> set[str]:
+        return {entry["session"] or f"seq:{entry['seq']}" for entry in entries()}
+
+    def erase(seqs: set[int]) -> None:
         turn = count_left(ledger) + (known(ledger, id).status == "waiting")
         ledger.erase(seqs, FORGET, {"id": id, "turn": turn}, topic=id)
-    say(f"Erased {what}. Backups and earlier exports may still hold it.")
+
+    texts = [entry["inputs"] for entry in entries() if entry["action"] in (IMPORT, UPDATE)]
+    words = [plain_text(text.get(field, "")) for text in texts for field in ("subject", "body")]
+    title = f"all of ticket {id} but its id"
+    erase_work(ledger, title, places, erase, yes=options.yes, words=words)
 
 
 def column_and_value(text: str) -> tuple[str, str]:

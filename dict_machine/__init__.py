@@ -13,6 +13,7 @@ Part of coffee-agents. SPDX-License-Identifier: Apache-2.0
 
 from dict_machine.actions import Output, ServiceError
 from dict_machine.commands.cli import run
+from dict_machine.commands.erase import erase_work
 from dict_machine.errors import MachineError, Refusal
 from dict_machine.gate import Gate, Machine
 from dict_machine.inputs import Input
@@ -53,6 +54,7 @@ __all__ = [
     "State",
     "add_command",
     "damaged",
+    "erase_work",
     "harmless",
     "read_only",
     "run",

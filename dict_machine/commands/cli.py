@@ -18,6 +18,7 @@ from dict_machine.commands.decide import (
     settle_command,
 )
 from dict_machine.commands.doctor import doctor_command
+from dict_machine.commands.erase import sessions_erase_command
 from dict_machine.commands.play import play_command
 from dict_machine.commands.practice import DEMO_EXAMPLE, demo_command
 from dict_machine.commands.serve import (
@@ -185,13 +186,15 @@ def add_deciding_commands(add: Add, agent: Agent) -> None:
 
 
 def add_reading_commands(add: Add, machine: Workflow, commands: Commands) -> None:
-    sessions = commands.add_parser("sessions", help="List, show, follow or compare sessions.")
+    sessions = commands.add_parser("sessions", help="List, show, compare or erase sessions.")
     sessions.add_argument("--home", default=argparse.SUPPRESS, help="the store's folder")
     view = partial(add_ours, machine, sessions.add_subparsers(required=True, metavar="VIEW"))
     ls = view("ls", partial(sessions_ls_command, machine), "--json")
     show = view("show", partial(sessions_show_command, machine), "--json")
     tail = view("tail", partial(watch_command, machine), "--once")
     diff = view("diff", sessions_diff_command, "--json")
+    erase = view("erase", sessions_erase_command, "--yes")
+    erase.add_argument("session", metavar="ID", help=f"{SESSION_HELP}; or seq:N for a refusal")
     watch = add("watch", partial(watch_command, machine), "--once")
     logs = add("logs", partial(logs_command, machine), "--refusals")
     report = add("report", partial(report_command, machine))

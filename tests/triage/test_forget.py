@@ -1,6 +1,7 @@
 """forget: no file of the store keeps a ticket's words, and the chain can still be checked."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -57,7 +58,7 @@ def test_no_file_keeps_a_word_of_a_ticket_with_a_long_life(triage, lead, home, m
     assert triage.use(next_ticket)["ticket"]["id"] == "03"
 
 
-def test_words_that_strayed_from_the_ticket_s_session_go_too(queue, lead, home):
+def test_words_that_strayed_are_listed_with_commands_that_erase_them(queue, lead, home):
     finished = walk(queue, TICKET, queue.use(next_ticket)["session"])["session"]
     claim = queue.use(next_ticket)["session"]
     assert queue.step(*note("SECRET, mistyped"), session="s0")["error"] == "unknown_session"
@@ -71,12 +72,56 @@ def test_words_that_strayed_from_the_ticket_s_session_go_too(queue, lead, home):
     decision = "resolve", {"resolution": "SECRET, and long enough to be a quotation"}
     walk(queue, [*TICKET[:2], decision], claim)
     assert "error" in queue.step(*decision, session="s0")
-    assert reset["session"] in lead("forget", "02", "--yes")
+    suspects = re.findall("sessions erase (.*)", lead("forget", "02", "--yes"))
+    assert reset["session"] in suspects and finished not in suspects
+    assert b"SECRET, after a reset" in stored_bytes(home)
+    for suspect in suspects:
+        lead("sessions", "erase", suspect, "--yes")
     assert b"SECRET" not in stored_bytes(home) and verified(home)["ok"]
     assert (lead.listed()[0]["status"], lead.listed()[0]["notes"]) == (
         "resolved",
         ["Charged twice."],
     )
+
+
+def on_the_phone(home, text):
+    """A session of its own, about no ticket."""
+    with MACHINE.open(home) as gate:
+        return walk(gate, [TICKET[0], note(text), TICKET[2]])["session"]
+
+
+def test_of_other_sessions_only_what_quotes_the_customer_is_erased(triage, lead, home):
+    address = "I have moved to 4 SECRET Road, above the baker"
+    subject = "Cannot log in to my account"
+    body = f"<p>Hello. {address}. Thank you for your help.</p>"
+    lead.imports([ticket(1, subject=subject, body=body), ticket(2, subject=subject)])
+    claim = triage.use(next_ticket)["session"]
+    innocent = [on_the_phone(home, "Bob rang about his invoice.")]
+    walk(triage, TICKET, claim)
+    innocent += [on_the_phone(home, text) for text in (subject, "Thank you for your help.")]
+    innocent += [on_the_phone(home, TICKET[1][1]["note"])]
+    quoting = on_the_phone(home, f"She wrote: {address}!")
+    other = walk(triage, TICKET, triage.use(next_ticket)["session"])["session"]
+    assert "error" in triage.step(*note(address), session="s0")
+
+    said = lead("forget", "01", "--yes")
+
+    assert quoting in said.splitlines()[0] and b"SECRET" not in stored_bytes(home)
+    assert {*innocent} <= {*re.findall("sessions erase (.*)", said)}
+    for session in *innocent, other:
+        assert triage.get_session(session)["status"] == "finished"
+
+
+@pytest.mark.parametrize("steps", [TICKET[:1], TICKET], ids=["held", "decided"])
+def test_erasing_a_ticket_s_session_keeps_the_queue_s_count(queue, lead, home, steps):
+    for id in "01", "02":
+        walk(queue, steps, queue.use(next_ticket)["session"])
+        lead("sessions", "erase", id, "--yes")
+    assert lead.statuses()["02"] == ("resolved" if steps == TICKET else "closed")
+    lead("reopen", "01", "--reason", "Once more.")
+    replies = [queue.use(next_ticket) for _ in range(2)]
+    assert [(r["ticket"]["id"], r["remaining"]) for r in replies] == [("03", 1), ("01", 0)]
+    assert verified(home)["ok"]
 
 
 def test_other_work_is_left_whole(queue, lead, home, monkeypatch):

@@ -277,7 +277,8 @@ def test_no_cell_runs_as_a_formula(triage, lead):
 @pytest.mark.slow
 def test_the_tool_and_the_prompt_reach_a_client(queue, home, era):
     with serve(TRIAGE, home, era) as client:
-        assert client.ask("list_tools")["tools"][-1]["name"] == "next_ticket"
+        tool = client.ask("list_tools")["tools"][-1]
+        assert (tool["name"], tool["annotations"]["destructiveHint"]) == ("next_ticket", False)
         [prompt] = client.ask("list_prompts")["prompts"]
         [message] = client.ask("get_prompt", prompt["name"])["messages"]
         assert "next_ticket" in message["content"]["text"]
