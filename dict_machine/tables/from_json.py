@@ -169,10 +169,10 @@ class JsonRecords:
             for item in value:
                 yield from self.items_in(item)
         elif isinstance(value, dict) and not self.is_record(value):
-            if any(map(value.get, ("error", "errors", "errorCode", "errorMessages"))):
-                reply = {name: part for name, part in value.items() if not self.wraps(name, part)}
-                raise ValueError(f"is an API's error: {brief(reply, 300)}")
             parts = {name: part for name, part in value.items() if self.wraps(name, part)}
+            if is_error_reply(value, has_data=bool(parts) or len(self.fields_of(value)) > 1):
+                reply = {name: value[name] for name in value if name not in parts}
+                raise ValueError(f"is an API's error: {brief(reply, 300)}")
             yield from self.items_wrapped(parts) if parts else [value]
             self.last_page = value
         else:
@@ -219,6 +219,12 @@ class JsonRecords:
                 name in self.layout.wrappers and self.is_record(value)
             ):
                 yield from self.paging(value)
+
+
+def is_error_reply(page: JsonObject, has_data: bool) -> bool:
+    if any(map(page.get, ("error", "errors", "errorCode", "errorMessages"))):
+        return True
+    return page.get("success") is False or ("message" in page and not has_data)
 
 
 def more_pages_follow(page: JsonObject, count: int) -> bool:
