@@ -91,7 +91,7 @@ $ python client.py tiny_agent.py
 $ python forge.py tiny_agent.sqlite3
 ...
 $ coffee-agent verify tiny_agent.sqlite3
-FAILED: seq 1 was edited: it does not match its hash
+FAILED: seq 2 was edited: it does not match its hash
 """
     with student(tmp_path) as shell:
         check_transcript(transcript, shell)

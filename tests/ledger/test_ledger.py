@@ -171,9 +171,9 @@ def test_an_entry_that_was_hidden_for_a_while_shows(home, lines):
     assert found(verified(home)) == [("overlooked", 8)]
 
 
-def test_much_damage_is_not_listed_but_is_counted(check):
-    result = check(["junk\n"] * 5000)
-    assert (result["entries"], len(result["problems"])) == (5000, 1002)
+def test_much_damage_is_not_listed_but_is_counted(lines, check):
+    result = check([lines[0], *["junk\n"] * 4999])
+    assert (result["entries"], len(result["problems"])) == (5000, 1001)
 
 
 def test_a_repeated_line_and_a_repeated_key_are_named(lines, check):
