@@ -110,20 +110,20 @@ class Gate:
         lock = RunningLock(self.ledger)
         try:
             with self._writing():
-                place = Session(self.machine)
-                try:
-                    place = session_for_step(self.machine, self.ledger, self.caller, attempt)
-                    place = session_of_retry(self.ledger, self.caller, place, attempt)
-                    if check_key(attempt) in place.used_keys:
-                        return self._answer_again(place, attempt)
-                    call = check_step(self.ledger, place, attempt)
+                meant = Session(self.machine)  # No session, until we know which one is meant.
+                try:  # Admit it...
+                    meant = session_for_step(self.machine, self.ledger, self.caller, attempt)
+                    meant = session_of_retry(self.ledger, self.caller, meant, attempt)
+                    if check_key(attempt) in meant.used_keys:
+                        return self._answer_again(meant, attempt)
+                    call = check_step(self.ledger, meant, attempt)
                     self._check_terms(call, in_a_tool)
                 except Refusal as refused:
-                    return self._refuse(place, attempt, refused)
+                    return self._refuse(meant, attempt, refused)
                 if call.waits:
                     return self._ask_a_person(call)
-                state = place.state
-                if call.kind in QUICK_KINDS:
+                state = meant.state
+                if call.kind in QUICK_KINDS:  # ...then perform it, and record it.
                     return self._record(call, perform(call, state))
                 call = self._announce(call, lock)
             # The transaction has ended, so the intent is on disk and the store is free.

@@ -196,7 +196,7 @@ def mark_older_entries(machine: Workflow, ledger: Ledger, action: str) -> None:
             is_marked = name == action and str(entry.get("once")).startswith(prefix)
             if is_marked and "intent" not in entry:
                 break  # This was done for all that are older, when that one was admitted.
-            if not claim_of(machine, ledger, entry):
+            if is_marked or not claim_of(machine, ledger, entry):
                 continue
             if not mark_afresh(machine, ledger, action, entry):
                 break  # All that are older were marked along with it.
@@ -207,8 +207,9 @@ def mark_afresh(machine: Workflow, ledger: Ledger, action: str, entry: Entry) ->
     """Append a note with an entry's mark, if it lacks that. False if it has such a note already."""
     rule = machine.once[action]
     history = ledger.history(entry["session"]) if entry["session"] else []
-    before = [trusted(earlier) for earlier in history if earlier["seq"] < entry["seq"]]
-    state = applied(before, machine.initial | (entry.get("initial") or {}))
+    last = entry.get("began_after", entry["seq"] - 1)  # A late outcome is about an earlier state.
+    before = [trusted(earlier) for earlier in history if earlier["seq"] <= last]
+    state = applied(before, machine.initial | (history or [entry])[0].get("initial", {}))
     value = None
     with suppress(Refusal):  # A function may not fit so old a state.
         value = value_of(rule, as_state(state), entry["inputs"])

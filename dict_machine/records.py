@@ -23,8 +23,9 @@ def write(
     if not session.handle:
         return ledger.append(None, action, inputs, **details)
     if session.erased:  # Or a slow agent could put the words back.
-        inputs = {}
-        details |= {"message": None, "returned": None}
+        inputs, details["returned"] = {}, None
+        if "message" in details:
+            details["message"] = "This session has been erased, so no more is recorded of this."
     if not session.last and "initial" not in details:
         details |= {"initial": session.machine.initial, "unasked": True}
     if not session.first:
@@ -203,4 +204,5 @@ def record_settlement(
         return record_step(ledger, call, changes, **details)
     # The session has moved on since, so this can be no step. It still counts, and must stand.
     details |= marks_of(call) | {"happened": True, "returned": canonical(changes)}
+    details["began_after"] = doubt.get("began_after")
     return write(ledger, session, call.action, call.inputs, **details)

@@ -96,8 +96,10 @@ def history_of(ledger: Ledger, name: object) -> list[Entry]:
 
 def load(machine: Workflow, ledger: Ledger, name: object) -> Session:
     """A session to act on. A writer that has read it before reads only what is new."""
+    if not isinstance(name, str):
+        raise unknown_session(name)
     known = ledger.memo("sessions")
-    session: Session | None = known.get(name) if isinstance(name, str) else None
+    session: Session | None = known.get(name)
     if not (session and session.last and session.machine is machine):
         session = session_of(machine, history_of(ledger, name))
         known[session.handle] = session

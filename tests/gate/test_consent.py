@@ -6,6 +6,7 @@ import re
 import runpy
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import timedelta
@@ -244,6 +245,22 @@ def test_a_call_that_is_cancelled_while_it_waits_for_the_lock_does_nothing(home,
             client.request("ping", {})
         assert "error" not in client.step("deny", session=session)
     assert len(bodies(home)) == 2 and not (tmp_path / "bank").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("era", ERAS)
+def test_nor_does_one_that_is_cancelled_over_http(home, tmp_path, era):
+    bank = tmp_path / "bank"
+    with serve_http(SHOP, home, BANK=str(bank)) as (url, _), connect(url, era) as client:
+        session = client.step("look_up", {"order_id": "A-1"})["session"]
+        arguments = {"action": "refund", "amount": 5, "session": session}
+        with locked(home):
+            reply = client.portal.start_task_soon(client.client.call_tool, "step", arguments)
+            time.sleep(1)
+            reply.cancel()
+            time.sleep(2)  # Nothing tells a client that its cancellation has arrived.
+        assert "error" not in client.step("deny", session=session)
+    assert not bank.exists()
 
 
 def test_a_rule_that_answers_nothing_lets_nothing_through(home):

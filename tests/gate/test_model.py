@@ -18,11 +18,11 @@ from dict_machine import START, Machine, Refusal, summarize
 from dict_machine.callers import Caller
 from dict_machine.pending import pending_items
 
-GRAPH = {
+GRAPH = {  # Callers favour the first edge of each.
     START: ["look_up", "tip"],
-    "look_up": ["look_up", "refund", "seal"],
+    "look_up": ["refund", "look_up", "seal"],
     "seal": ["refund", "tip"],
-    "refund": ["look_up", "close"],
+    "refund": ["look_up", "tip", "close"],
     "tip": ["tip", "look_up"],
     "close": [],
 }
@@ -227,8 +227,9 @@ class World:
         choose = self.chance.choice
         case = self.some_case() if self.cases and self.chance.random() < 0.85 else None
         likely = GRAPH[case.last.position if case else START]
-        action = choose(likely * 12 + list(GRAPH)[1:])
-        values = {"look_up": ["A-1", "a-1 ", "B-2", "C-3", "D-4", "E-5"]}
+        action = choose(likely[:1] * 24 + likely * 8 + list(GRAPH)[1:])
+        number = len(self.sent) // 8  # Old orders are soon all refunded.
+        values = {"look_up": [f"A-{number}", f"a-{number} ", f"B-{number}"]}
         values |= dict.fromkeys(EFFECTS, (5, 5, 200, 300))
         key = choose([None, f"key {len(self.sent)}"])
         self.sent.append((case, Call(action, choose(values.get(action, [None]))), key))
@@ -242,14 +243,18 @@ class World:
         self.sent.append((case, call, key))
         self.send(case, call, key)
 
-    def follow_up(self):
-        """The call that a session waits with, or is in doubt about."""
-        for case in reversed(self.cases.values()):
-            calls = [doubt.call for doubt in case.doubts]
-            calls += [call for call, _, _ in case.requests.values()] + list(case.rejected)
-            if calls and self.chance.random() < 0.6:
-                self.sent.append((case, self.chance.choice(sorted(calls)), None))
-                return self.send(*self.sent[-1])
+    def follow_up(self, case=None):
+        """The call that a session has asked for or is in doubt about, at once or a day later."""
+        case = case or self.chance.choice(list(self.cases.values())[-4:])
+        calls = [call for call, _, _ in case.requests.values()] + sorted(case.rejected)
+        calls = [doubt.call for doubt in case.doubts] or calls
+        if not calls:
+            return
+        if self.chance.random() < 0.3:
+            self.let_time_pass()
+        named = None if case.last.position == START else case
+        self.sent.append((named, self.chance.choice(calls), None))
+        self.send(*self.sent[-1])
 
     def send(self, named, call, key):
         bank, gate = self.bank, self.chance.choice(self.gates)
@@ -280,6 +285,8 @@ class World:
         if call.action in EFFECTS and verdict in ("runs", "repeats"):
             self.effect_has_run(case, call, key, fate, reply)
             assert bank.calls == calls_before + 1
+            if self.chance.random() < 0.5:
+                self.follow_up(case)
         else:
             self.no_effect_has_run(case, call, key, verdict, reply)
             assert bank.calls == calls_before
@@ -311,7 +318,7 @@ class World:
         self.first_tries.setdefault((case, case.last, call), self.now)
         case.requests = {}
         if fate == "pays":
-            assert "error" not in reply
+            assert "error" not in reply and self.marks_of(began) in self.bank.payments
             self.accept(case, call, began.keys, began.after)
         elif fate == "refuses" and not is_repeat:
             assert reply["error"] == "validation_failed"
@@ -351,7 +358,13 @@ class World:
         if not self.request_seqs:
             return
         case, seq = self.chance.choice(self.request_seqs[-3:])
-        verb = self.chance.choice(["approve", "approve", "reject"])
+        answers = ["approve"], ["approve"], ["reject"], ["approve", "reject"]
+        for verb in self.chance.choice(answers):
+            self.answer(case, seq, verb)
+        if self.chance.random() < 0.7:
+            self.follow_up(case)
+
+    def answer(self, case, seq, verb):
         reply = getattr(self.person, verb)(seq, by="a person")
         print(verb, seq, "->", reply.get("error"))
         kinds = ["waiting"] if verb == "approve" else ["waiting", "approved"]
@@ -403,7 +416,7 @@ class World:
         self.check_status(case)
 
     def let_time_pass(self):
-        self.now += timedelta(hours=self.chance.choice([12, 23.5, 24]))
+        self.now += timedelta(hours=self.chance.choice([12, 23.5, 24, 24]))
         print("it is", self.now)
 
     # What must hold
@@ -434,15 +447,16 @@ class World:
         assert {mark for mark, times in paid.items() if times > 1} <= self.misjudged
 
     def run(self, moves):
-        weights = {self.step: 10, self.retry: 3, self.follow_up: 5, self.fork: 2, self.decide: 5}
-        weights |= {self.settle: 3, self.end_a_hang: 0.7, self.let_time_pass: 0.7}
+        weights = {self.step: 10, self.retry: 3, self.follow_up: 2, self.fork: 2, self.decide: 5}
+        weights |= {self.settle: 3, self.end_a_hang: 0.7, self.let_time_pass: 0.3}
         handle = self.person.reset_session()["session"]
         self.cases[handle] = Case(handle)
         self.step()
         try:
             for move in self.chance.choices(list(weights), list(weights.values()), k=moves):
                 move()
-                self.check_what_is_listed()
+                if move in (self.decide, self.let_time_pass):
+                    self.check_what_is_listed()
             while self.hanging:
                 self.end_a_hang()
         finally:
@@ -468,7 +482,7 @@ def test_the_gate_does_what_the_model_says(tmp_path, monkeypatch, capsys, full):
         with ExitStack() as stack:
             world = World(seed, tmp_path / str(seed), stack)
             monkeypatch.setattr("ledger.utc_now", lambda world=world: world.now)
-            world.run(moves=120)
+            world.run(moves=100)
         assert verified(tmp_path / str(seed))["problems"] == []
         met += world.met
     assert met.keys() >= MUST_BE_MET

@@ -231,6 +231,24 @@ def test_a_late_payment_puts_the_fork_of_its_session_in_doubt(home, seq, settled
     assert len(shop.calls) == 1 and verified(home)["ok"]
 
 
+def test_a_late_payment_in_an_erased_session_is_a_doubt_that_can_be_settled(home):
+    shop = Shop(**ONCE)
+    shop.bank = lambda: {"card": "4242 4242"}
+    with shop.open(home) as gate:
+        session = case(gate)
+        with shop.hanging() as hang:
+            hang(gate, *FIVE)
+            gate.settle(session, happened=False, by="me")
+            with gate.ledger.writing():
+                gate.ledger.erase([entry["seq"] for entry in bodies(home)], "erase", {})
+        assert gate.step("deny")["error"] == status_of(gate, session) == "in_doubt"
+        assert session in command(SHOP, "approvals", "--home", home).stdout
+        gate.settle(session, happened=True, by="me")
+        case(gate)
+        assert gate.step(*FIVE)["error"] == "already_done"
+    assert "4242 4242" not in json.dumps(bodies(home)) and verified(home)["ok"]
+
+
 # ---- Outcomes that are hard to record ------------------------------------------------------------
 
 

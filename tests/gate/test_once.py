@@ -224,6 +224,21 @@ def test_once_sees_what_an_older_agent_does_during_an_effect(home):
         assert refund_of(gate, "A-2")["earlier_seq"] == theirs
 
 
+@pytest.mark.parametrize("declared", [ONCE, AN_EFFECT], ids=["with once", "before once"])
+def test_a_late_payment_marks_the_order_that_it_paid_and_no_other(home, declared):
+    shop = Shop(**declared)
+    with shop.open(home) as gate:
+        session = case(gate, "A-1")
+        with shop.hanging() as hang:
+            hang(gate, *FIVE)
+            gate.settle(session, happened=False, by="me")
+            gate.step("look_up", {"order_id": "B-2"})
+        gate.settle(session, happened=True, by="me")
+    with Shop(**ONCE).open(home) as gate:
+        assert refund_of(gate, "A-1")["error"] == "already_done"
+        assert "error" not in refund_of(gate, "B-2")
+
+
 def test_once_does_no_more_work_in_a_larger_store(home):
     with Shop(**FINAL, **ONCE).open(home) as gate:
 
