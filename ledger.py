@@ -1734,7 +1734,8 @@ def say(line: str = "", colour: str | None = None) -> None:
 
 
 def warn(line: str) -> None:
-    print(printable(line), file=sys.stderr)
+    with suppress(OSError, ValueError):  # With stderr full or closed, the work must still go on.
+        print(printable(line), file=sys.stderr)
 
 
 def say_json(value: object) -> None:

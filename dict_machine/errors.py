@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from difflib import get_close_matches
 from itertools import islice
 from typing import Any
@@ -91,9 +91,8 @@ def crash(culprit: str, error: BaseException) -> Refusal:
     frames = error.__traceback__
     while frames and frames.tb_next and "dict_machine" in frames.tb_frame.f_code.co_filename:
         frames = frames.tb_next  # A student should see their own line, and not ours.
-    with suppress(OSError, ValueError):  # With stderr closed, the crash must still be recorded.
-        for line in "".join(format_exception(type(error), error, frames)).splitlines():
-            warn(line)
+    for line in "".join(format_exception(type(error), error, frames)).splitlines():
+        warn(line)
     kind = type(error).__name__
     return action_error(f"{culprit} raised {kind} at {place_of(error)}.", kind)
 
