@@ -237,7 +237,7 @@ COUNTS += ["rate_limit_events", "context_pressure_events"]
 
 
 def advance(run: Run, event: Event, observed: Observation, keep_text: bool = True) -> str:
-    """The whole policy: fold an event into its run. Return the reason, if the advice is new."""
+    """The whole policy: fold an event into its run. Return the evidence of any new advice."""
     count_round(run, event, observed)
     run.last_event_at = event["created_at"]
     run.advice_age += 1
@@ -252,11 +252,10 @@ def advance(run: Run, event: Event, observed: Observation, keep_text: bool = Tru
             run.calls, run.lines_seen, run.recent_failures = {}, "", []
         elif observed["kind"] != "context_pressure":
             loop = follow_call(run, event, observed, facts)
-    if not (evidence := advise(run, event, facts, loop)):
-        return ""
-    reason = explain(evidence, event, observed["error"])
-    run.advice["reason"] = reason if keep_text else explain(evidence, without_text(event), False)
-    return reason
+    if evidence := advise(run, event, facts, loop):
+        kept = event if keep_text else without_text(event)
+        run.advice["reason"] = explain(evidence, kept, observed["error"])
+    return evidence
 
 
 def advise(run: Run, event: Event, facts: Facts, loop: str) -> str:
@@ -397,8 +396,8 @@ def count_loops(run: Run, event: Event, observed: Observation, facts: Facts, fru
             furthest = evidence.replace("{n}", str(tally["count"] + sum(breaks)))
             furthest += f", despite {len(breaks)} break(s)" if breaks else ""
         if loop == "repeat" and observed["failed"]:
-            name = event["signature"] or f"{event['tool_name'] or 'failure'}:{key}"
-            tally["signature"] = tally.get("signature") or excerpt(name, 200)
+            derived = f"{excerpt(event['tool_name'], 180) or 'failure'}:{key}"
+            tally.setdefault("signature", excerpt(event["signature"], 200) or derived)
             facts["same_failures"] = tally["count"]
     return furthest
 
@@ -683,7 +682,7 @@ FOREIGN_TROUBLE = r"""(?x) ^(?:/\S+/)?(?:ba|z|da)?sh:\ (?!warn)[^:]{1,60}:  # in
   | nicht\ gefunden | introuvable | pas\ reconnu | no\ se\ (?:reconoce|enc) | nã?o\ encontrad
   | non\ trovat | не\ (?:найден|является|удалось) | 未找到 | 找不到 | 不是内部 | 見つかりません
   | 認識されて | 찾을\ 수\ 없 | verweigert | non\ accordée | \b(?:de)?nega[dt]o | 拒[绝否]"""
-COMPLAINT = r"""(?ix) [\w\ ]:\ .{12} | (?::\ |\uff1a)[^\ -~]{4}  # "name: some words", or a negation
+COMPLAINT = r"""(?x) [\w\ ]:\ .{12} | (?::\ |\uff1a)[^\ -~]{4}  # "name: some words", or a negation
   | \b(?:nicht|pas|non|não|niet|nie|inte|ikke|không|не)\ | ません | [不无無未않없] | 거부"""
 EXCEPTION = r"(?:Error|Exception): (?!(?i:.{0,200}(?:exit|fail)))\S.*"  # and no mere summary
 ALL_WELL = r"""(?ix) \b(?:pass|ok\b|thank|for\ delivery|no\ (?:issue|error|problem)) | success
@@ -777,7 +776,7 @@ def with_sorted_keys(command: str) -> str:
 def is_answer(command: str, result: str) -> bool:
     """Many calls may rightly get one acknowledgement, however long, but not one answer."""
     is_program = not re.match(NOT_SHELL, command) or re.search('"(?:command|cmd|code)": ', command)
-    says_something = re.search(COMPLAINT, result) or (is_program and len(result) >= 100)
+    says_something = re.search(COMPLAINT, result.lower()) or (is_program and len(result) >= 100)
     return bool(says_something) and not re.search(ALL_WELL, result)
 
 
@@ -1002,8 +1001,9 @@ def shorten(text: str, size: int) -> str:
 
 def excerpt(text: str, size: int = 300) -> str:
     """All that is ever stored or echoed. Masking comes before the cut, which could hide a name."""
-    text = re.sub(COLOUR, "", shorten(text, size + 8000))
-    return shorten(mask(text), size) if text else ""
+    if len(text) < 19 and re.fullmatch(r"[A-Za-z_]*", text):  # No pattern could match a short word.
+        return text
+    return shorten(mask(re.sub(COLOUR, "", shorten(text, size + 8000))), size)
 
 
 def mask(text: str) -> str:
@@ -1233,7 +1233,7 @@ def append_event(
 ) -> str:
     """Judge one event as `advance` does, and add it to the history. The caller saves the run."""
     event |= ids_of(vars(run)) | {"created_at": now()}
-    reason = advance(run, event, observed, keep_text)
+    evidence = advance(run, event, observed, keep_text)
     row = event if keep_text else without_text(event)
     row = row | {name: excerpt(row[name]) for name in TEXT_COLUMNS}
     payload |= {"context_tokens": row["context_tokens"], "status": run.status, "advice": run.advice}
@@ -1242,7 +1242,7 @@ def append_event(
     insert = f"INSERT INTO events ({', '.join(COLUMNS)}, payload) VALUES ({'?, ' * len(COLUMNS)}?)"
     values = [*(row[name] for name in COLUMNS), json.dumps(payload)]
     run.last_event = db.execute(insert, values).lastrowid or 0
-    return reason
+    return evidence
 
 
 def save_run(db: Db, run: Run) -> None:
@@ -1743,17 +1743,19 @@ def after_calls(client: Client, ids: Ids, payload: JsonObject) -> Reaction:
     calls = [call for report in reports if (call := finished_call(client, ids, report))]
     if not calls:
         return {}
-    due, reason = False, ""
+    due, latest = False, None
     with changing(ids, HOOK_PATIENCE) as (db, run):
         subagents, was_blocked = newly_blocked_subagents(db, ids), run.status == "blocked"
         for call_id, event, observed in calls:
             if call_id not in run.call_ids:
                 run.call_ids = [*run.call_ids, *filter(None, [call_id])][-MEMORY:]
-                reason = append_watched(db, run, event, observed, client) or reason
+                if evidence := append_watched(db, run, event, observed, client):
+                    latest = evidence, event, observed["error"]
                 due = due or run.advice_age % REMIND_EVERY == 0
         if is_batch:  # Here the client says where a round ends, which beats any guess by time.
             run.this_round = []
-    run.advice["reason"] = reason or run.advice["reason"]  # Once the run is saved, it may quote.
+    if latest and is_worth_telling(run):  # Now that the run is saved, its advice may quote.
+        run.advice["reason"] = explain(*latest)
     advice = advice_text(client, run, payload) if due and is_worth_telling(run) else ""
     return {
         "to_model": f"{advice}\n{word_of(subagents)}".strip(),
@@ -1851,10 +1853,10 @@ def append_watched(db: Db, run: Run, event: Event, observed: Observation, client
     if known := run.calls.get(observed["call"]):
         notes["repeats"] = known.get("event_id")
         notes["same_result"] = known["results"][-1] == observed["result"]
-    reason = append_event(db, run, event, observed, "--keep-text" in client.flags, **notes)
+    evidence = append_event(db, run, event, observed, "--keep-text" in client.flags, **notes)
     if observed["call"] in run.calls:
         run.calls[observed["call"]]["event_id"] = run.last_event
-    return reason
+    return evidence
 
 
 def newly_blocked_subagents(db: Db, parent: Ids) -> list[Run]:
