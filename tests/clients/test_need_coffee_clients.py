@@ -188,7 +188,8 @@ def test_uninstall_restores_the_settings(client):
 def test_a_checkpoint_saved_with_no_ids_comes_back_after_compaction(client):
     install(client)
     pause = client.mcp("need-coffee", "coffee_take_break", goal="Mend add")
-    client.model.script("Fix the tests.", [pause, "Saved."])
+    wait = client.shell("sleep 8")  # Codex does not wait for the server to start.
+    saving = client.model.script("Fix the tests.", [wait, pause, "Saved."])
     with client.terminal() as terminal:
         terminal.enter("Fix the tests.")
         terminal.wait_for("Saved.")
@@ -197,6 +198,7 @@ def test_a_checkpoint_saved_with_no_ids_comes_back_after_compaction(client):
         script = client.model.script("Go on.", ["Going on."])
         terminal.enter("Go on.")
         terminal.wait_for("Going on.")
+    assert "Checkpoint saved" in saving.results[1]
     assert script.saw("need-coffee kept your last checkpoint")
 
 

@@ -102,13 +102,13 @@ def test_replay_reads_files_as_people_save_them(encoding, newline):
         (b'{"success": false, "success": true}', "'success' is given twice"),
         (b'{"created_at": "01/02/2026"}', "'created_at' must be a time like"),
         (b'{"message": "caf\xe9"}', "it is not UTF-8"),
-        pytest.param(b"[" * 100_000, "maximum recursion depth", id="nested"),
+        pytest.param(b"[" * 100_000, "(maximum recursion depth|Stack overflow)", id="nested"),
     ],
 )
 def test_replay_names_a_bad_line(line, cause):
     output, error = cli("replay", "-", "--json", stdin=b"{}\n\n" + line, status=1)
     assert len(output.splitlines()) == 1
-    assert f"line 3: {cause}" in error
+    assert re.search(f"line 3: {cause}", error)
 
 
 def test_replay_names_a_missing_or_empty_file():

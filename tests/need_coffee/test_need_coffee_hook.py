@@ -581,7 +581,7 @@ def test_bad_payloads_and_flags_never_block(processes):
     assert_skipped("Expecting value", b"")
     assert_skipped("session_id", b"[]")
     assert_skipped("tool_name", CALL.replace(b"tool_name", b"tool"))
-    assert_skipped("recursion", b"[" * 100_000)
+    assert_skipped("(recursion|Stack overflow)", b"[" * 100_000)
     assert_skipped("over 64,000,000 bytes", b" " * 64_000_001)
     assert_skipped("usage", flags=["--client", "emacs"])
     assert_skipped("usage", flags=[])
