@@ -17,8 +17,10 @@ from dict_machine.commands.erase import erase_work
 from dict_machine.errors import MachineError, Refusal
 from dict_machine.gate import Gate, Machine
 from dict_machine.inputs import Input
+from dict_machine.json_inputs import takes
 from dict_machine.machine import Graph, Reply, State
 from dict_machine.serving.describe import harmless, read_only
+from dict_machine.serving.upstream import Upstream
 from ledger import (
     START,
     CommandError,
@@ -52,6 +54,7 @@ __all__ = [
     "Reply",
     "ServiceError",
     "State",
+    "Upstream",
     "add_command",
     "damaged",
     "erase_work",
@@ -60,6 +63,7 @@ __all__ = [
     "run",
     "say",
     "summarize",
+    "takes",
     "trusted",
     "utc_now",
     "with_progress",

@@ -112,7 +112,7 @@ def has_acted(call: Call, outcome: Outcome) -> bool | None:
     if outcome.refused is None or outcome.returned:
         return True
     # An action's own Refusal is its word that this try did nothing. It says nothing of another.
-    if outcome.refused.error == "validation_failed" and not call.is_repeat:
+    if outcome.refused.error in ("validation_failed", "unavailable") and not call.is_repeat:
         return False
     return None
 

@@ -4,16 +4,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from dict_machine.calls import Attempt, Call, check_key, is_same_call
-from dict_machine.errors import Refusal, invalid, refusal
+from dict_machine.errors import Refusal, excerpt, invalid, refusal
 from dict_machine.machine import State, as_state, for_a_client
 from dict_machine.session import Session, deadline_after
-from ledger import Entry, brief, has_passed
+from ledger import Entry, brief, canonical, has_passed
+
+MAX_SHOWN_INPUTS = 20_000  # characters
+
+
+def shown_inputs(entry: Entry) -> dict[str, Any]:
+    """A call's inputs for a reply. A whole file is not sent back, unless a repeat would need it."""
+    if "effect_key" in entry or len(canonical(entry["inputs"])) <= MAX_SHOWN_INPUTS:
+        return {"inputs": for_a_client(entry["inputs"])}
+    return {"inputs": excerpt(entry["inputs"]), "inputs_cut_short": True}
 
 
 def attempt_of(session: Session, intent: Entry) -> dict[str, Any]:
     """The call that is running or in doubt, as a reply shows it."""
     action = session.machine.name_now(intent["action"])
-    return {"seq": intent["seq"], "action": action, "inputs": for_a_client(intent["inputs"])}
+    return {"seq": intent["seq"], "action": action, **shown_inputs(intent)}
 
 
 def in_doubt(attempt: Mapping[str, Any], cause: str) -> Refusal:

@@ -8,7 +8,7 @@ from typing import Any
 from dict_machine.actions import Outcome, returned_text
 from dict_machine.callers import Caller, held_sessions, usual_sessions
 from dict_machine.calls import Attempt, Call
-from dict_machine.doubt import attempt_of, can_repeat, in_doubt
+from dict_machine.doubt import attempt_of, can_repeat, in_doubt, shown_inputs
 from dict_machine.errors import Refusal, agents_code, excerpt, refusal
 from dict_machine.inputs import example_inputs, shown_schemas
 from dict_machine.machine import EFFECT_KINDS, Reply, Workflow, as_state, for_a_client
@@ -302,7 +302,8 @@ def with_a_way_on(
 
 def history_item(entry: Entry) -> Any:
     names = "seq", "ts", "action", "inputs", "phase", "refused", "refusal_reason", "message"
-    return for_a_client({name: entry[name] for name in names if name in entry})
+    item = {name: entry[name] for name in names if name in entry}
+    return for_a_client(item | shown_inputs(entry))
 
 
 def seen_by(

@@ -140,7 +140,7 @@ class WireClient:
         raise CommandError("The server ended without answering.")
 
     def call(self, call: ToolCall) -> Reply:
-        reply: Reply = self.request("tools/call", call._asdict())["structuredContent"]
+        reply: Reply = json.loads(self.request("tools/call", call._asdict())["content"][0]["text"])
         return reply
 
     def close(self) -> None:

@@ -120,7 +120,7 @@ def demo_command(agent: Agent, ledger: Ledger, options: Options) -> int:
                 call = {"action": action, "inputs": inputs, "session": reply and reply["session"]}
                 given = [f"{name}={json.dumps(value)}" for name, value in call.items() if value]
                 say(f"> step({', '.join(given)})")
-                reply = (await client.call_tool("step", call)).structured_content
+                reply = json.loads((await client.call_tool("step", call)).content[0].text)
                 say_reply(reply)
         return reply
 

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 from dict_machine.gate import Gate
 from dict_machine.inputs import (
     OWN_KEYWORDS,
-    Schema,
-    bounds_text,
     input_schemas,
     required_inputs,
-    shown_schemas,
+    shown_schema,
 )
+from dict_machine.json_inputs import Schema, bounds_text, for_any_client, properties_of
 from dict_machine.machine import EFFECT_KINDS, STANDING_KINDS, Reply, Workflow, once_name
 from dict_machine.text import mermaid_text
 from ledger import START
@@ -58,6 +57,7 @@ def read_only(tool: Tool) -> Tool:
 
 # ---- Drawing the graph ---------------------------------------------------------------------------
 
+SHARE_A_LINE_AT = 4  # actions with the same edges
 MERMAID_WORDS = "as|class|classdef|click|default|direction|end|hide|href|note|scale|state|style"
 
 
@@ -87,11 +87,15 @@ def graph_text(machine: Workflow) -> str:
 
 
 def edges_text(machine: Workflow) -> str:
-    lines = []
+    """A line for each action. Where many lead to the same ones, they share a line."""
+    lines, all_targets = [], list(machine.edges.values())
     for source, targets in machine.edges.items():
         ways = [f"{to} (if {guard.__name__})" if guard else to for to, guard in targets.items()]
+        if ways and all_targets.count(targets) >= SHARE_A_LINE_AT:
+            source = ", ".join(name for name, its in machine.edges.items() if its == targets)
+            ways.sort()  # So that each of them gives the very same line.
         lines.append(f"{source} -> {', '.join(ways)}" if ways else f"{source}: terminal")
-    return "\n".join(lines)
+    return "\n".join(dict.fromkeys(lines))
 
 
 def graph_mermaid(machine: Workflow) -> str:
@@ -134,8 +138,8 @@ def graph_json(machine: Workflow) -> str:
             "name": name,
             "description": inspect.getdoc(machine.actions[name]) or "",
             "required_inputs": required_inputs(schemas),
-            "optional_inputs": [key for key in schemas if "default" in schemas[key]],
-            "inputs": shown_schemas(schemas),
+            "optional_inputs": [key for key in schemas if key not in required_inputs(schemas)],
+            "inputs": {key: shown_schema(schema) for key, schema in schemas.items()},
             "kind": machine.kinds[name],
             "irreversible": machine.kinds[name] in STANDING_KINDS,
             "effect": machine.kinds[name] in EFFECT_KINDS,
@@ -186,14 +190,32 @@ def instructions(machine: Workflow, per_action: bool) -> str:
 def type_text(schema: Schema) -> str:
     if "enum" in schema:
         return "|".join(map(str, schema["enum"]))
-    kind = f"list of {type_text(schema['items'])}" if "items" in schema else schema["type"]
-    return ", ".join(filter(None, [kind, bounds_text(schema)]))
+    if "const" in schema:
+        return json.dumps(schema["const"], ensure_ascii=False)
+    kind = schema.get("type", "any JSON")
+    if "properties" in schema:
+        fields = properties_of(schema).items()
+        kind = "{" + "; ".join(f"{name}: {input_text(field)}" for name, field in fields) + "}"
+    elif "anyOf" in schema:
+        kind = " or ".join(map(type_text, schema["anyOf"]))
+    elif isinstance(schema.get("additionalProperties"), dict):
+        kind = f"object of {type_text(schema['additionalProperties'])}"
+    elif "items" in schema:
+        kind = f"list of {type_text(schema['items'])}"
+    pattern = f"matching {schema['pattern']}" if "pattern" in schema else ""
+    return ", ".join(filter(None, [kind, bounds_text(schema), pattern]))
 
 
 def input_text(schema: Schema) -> str:
-    default = f", default {json.dumps(schema['default'])}" if "default" in schema else ""
-    about = f" - {schema['description']}" if "description" in schema else ""
-    return type_text(schema) + default + about
+    shown = shown_schema(schema)
+    words = type_text(shown)
+    if "default" in shown:
+        words += f", default {json.dumps(shown['default'])}"
+    elif "optional" in shown:
+        words += ", optional"
+    if "description" in shown:
+        words += f" - {' '.join(shown['description'].split())}"
+    return words
 
 
 def signature_text(machine: Workflow, action: str) -> str:
@@ -210,6 +232,8 @@ def action_text(machine: Workflow, action: str) -> str:
 
 def tool_schema(schema: Schema) -> Schema:
     """An input's schema, less what clients reject: a null default, or choices that are not text."""
+    if "json" in schema:
+        return for_any_client(schema["json"]) | {"description": input_text(schema)}
     kept = {name: value for name, value in schema.items() if name not in (*OWN_KEYWORDS, "default")}
     if schema["type"] != "string":
         kept.pop("enum", None)
@@ -267,7 +291,7 @@ def step_tool(machine: Workflow, session: Schema) -> dict[str, Any]:
 def action_tool(machine: Workflow, action: str, session: Schema) -> dict[str, Any]:
     about = action_text(machine, action)
     before = [source for source, targets in machine.edges.items() if action in targets]
-    if before:
+    if 0 < len(before) < len(machine.edges):
         when = " or ".join("first" if source == START else f"after {source}" for source in before)
         about = f"{about} It comes {when}.".strip()
     hints = hints_for(machine, [action])

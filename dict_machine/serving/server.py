@@ -32,6 +32,7 @@ from ledger import Entry, Ledger, LedgerError, os_user, printable, shorten
 
 SESSION_VIEWS = {"state": "A session's state.", "history": "Every attempt in a session."}
 INVALID_PARAMS, INTERNAL_ERROR, RESOURCE_NOT_FOUND = -32602, -32603, -32002
+FAILURES = ("action_error", "service_error", "unavailable", "ledger_error", "in_doubt")
 MAX_CONNECTIONS = 100_000  # whose current session is remembered
 MAX_QUESTIONS = 100  # that have been put to a client, and not answered
 FIRST_PROGRESS_SECONDS = 0.1  # and then each second
@@ -227,15 +228,16 @@ class Handlers:
 
     def tool_result(self, reply: Reply) -> Any:
         # A refusal is the gate at work, not a failure: some clients give up on isError.
-        failed = reply.get("error") in ("action_error", "service_error", "ledger_error", "in_doubt")
+        failed = reply.get("error") in FAILURES
         blocks = reply.pop("output_blocks", [])
         # Some clients show the model only the text, and some only the structure.
         text = json.dumps(reply, ensure_ascii=False, separators=(",", ":"))
         result = {
             "content": [{"type": "text", "text": text}, *blocks],
-            "structuredContent": reply,
             "isError": failed or (self.settings.strict_errors and "error" in reply),
         }
+        if not blocks:  # Beside a structure, Codex would show the model no block.
+            result["structuredContent"] = reply
         try:
             return sdk_result("CallTool", **result)
         except ValueError:  # The step is on record, so its reply must still arrive.
