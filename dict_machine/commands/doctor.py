@@ -1,8 +1,10 @@
-"""doctor: check the graph, the store and the SDK, and record nothing."""
+"""doctor: check the graph, the store, the SDK and any upstream server, and record nothing."""
 
 import inspect
 import os
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -73,10 +75,32 @@ def check_server(agent: Agent, ledger: Ledger) -> str:
     return str(with_client(agent, ledger.path.parent, greet))
 
 
+def upstreams_of(agent: Agent) -> dict[str, Any]:
+    """Each Upstream beside the actions. The class is not imported, or `vendor` would carry it."""
+    found = {}
+    for action in agent.machine.actions.values():
+        for name, value in getattr(inspect.unwrap(action), "__globals__", {}).items():
+            if hasattr(type(value), "compare_tools"):
+                found[name] = value
+    return found
+
+
+def check_upstream(upstream: Any, agent: Agent, ledger: Ledger) -> str:
+    with closing(upstream):
+        as_expected, report = upstream.compare_tools()
+    if not as_expected:
+        raise CommandError(report)
+    return str(report)
+
+
 def doctor_command(agent: Agent, ledger: Ledger, options: Options) -> int:
-    """Check the graph, the store and the SDK, and record nothing."""
+    """Check the graph, the store, the SDK and any upstream server, and record nothing."""
+    checks: dict[str, Callable[[Agent, Ledger], str]]
+    checks = {"graph": check_graph, "store": check_store, "server": check_server}
+    for name, upstream in upstreams_of(agent).items():
+        checks[f"upstream {name}"] = partial(check_upstream, upstream)
     code = 0
-    for name, check in {"graph": check_graph, "store": check_store, "server": check_server}.items():
+    for name, check in checks.items():
         try:
             say(f"ok      {name}: {check(agent, ledger)}", GREEN)
         except (CommandError, LedgerError, OSError, Refusal) as error:
