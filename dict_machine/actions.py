@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from dict_machine.calls import Call, with_defaults
@@ -127,19 +128,40 @@ def ran_out_of_time(call: Call) -> Outcome:
 # ---- Threads -------------------------------------------------------------------------------------
 
 
+Inbox = SimpleQueue[Callable[[], None]]
+
+
+@cache
+def idle_threads_of(process: int) -> list[Inbox]:
+    """Threads are used again, because to start one is a large part of what an effect costs."""
+    return []
+
+
+def take_jobs(inbox: Inbox) -> None:
+    while True:
+        inbox.get()()
+        idle_threads_of(os.getpid()).append(inbox)
+
+
 def in_background(work: Callable[[], Outcome]) -> Any:
     """Start some work, and return its Future. The thread will not keep the process alive."""
     from concurrent.futures import Future  # Commands that take no step can do without it.
 
     future: Future[Outcome] = Future()
+    context = contextvars.copy_context()
 
-    def run() -> None:
+    def job() -> None:
         try:
-            future.set_result(work())
+            future.set_result(context.run(work))
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    try:
+        inbox = idle_threads_of(os.getpid()).pop()
+    except IndexError:
+        inbox = Inbox()
+        threading.Thread(target=take_jobs, args=[inbox], daemon=True).start()
+    inbox.put(job)
     return future
 
 
