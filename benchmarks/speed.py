@@ -91,8 +91,10 @@ async def step_times(servers, orders=200):
             client = Client(stdio_client(server, errlog=subprocess.DEVNULL), mode="legacy")
             clients[name] = await stack.enter_async_context(client)
             await client.list_tools()
+        turns = list(clients.items())
         for _ in range(orders // 10):
-            for name, client in clients.items():
+            turns.reverse()  # So that none always follows the same other.
+            for name, client in turns:
                 for action, inputs in ORDER * 10:
                     if action == "take_order" and name != "idle":
                         await client.call_tool("reset_session")

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from functools import cache
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -48,7 +49,7 @@ class Outcome(NamedTuple):
 def perform(call: Call, state: State) -> Outcome:
     """Run the action. It works on copies, so a failure leaves no trace in the state."""
     machine = call.session.machine
-    inputs = as_state(with_defaults(machine, call.action, call.inputs))
+    inputs = deepcopy(with_defaults(machine, call.action, call.inputs))
     if call.effect_key:
         inputs["effect_key"] = call.effect_key
     try:

@@ -24,7 +24,7 @@ from dict_machine.mistakes import (
     names_in,
     rules_in,
 )
-from ledger import Ledger, Signature, fingerprint, os_user
+from ledger import Ledger, Signature, fingerprint, os_user, sorted_json
 
 State = dict[str, Any]
 Reply = dict[str, Any]
@@ -184,7 +184,7 @@ def as_state(value: object) -> State:
         raise TypeError(f"expected a dict of what changed ({{}} for nothing), got a {got}")
     text = STRICT_ENCODER.encode(value)
     text.encode()  # This refuses a lone surrogate, which no client could be sent.
-    state: State = STRICT_DECODER.decode(text)
+    state: State = STRICT_DECODER.raw_decode(text)[0]
     level: list[Any] = [state]
     for _ in range(MAX_DEPTH):
         children = (item.values() if type(item) is dict else item for item in level)
@@ -196,7 +196,8 @@ def as_state(value: object) -> State:
 
 def for_a_client(value: Any, sort_keys: bool = False) -> Any:
     """A copy in which a number that JavaScript would round, such as a 64-bit id, is text."""
-    return CLIENT_DECODER.decode(json.dumps(value, sort_keys=sort_keys))
+    text = sorted_json(value) if sort_keys else json.dumps(value)
+    return CLIENT_DECODER.raw_decode(text)[0]
 
 
 # ---- What the ledger records of a workflow -------------------------------------------------------

@@ -135,8 +135,9 @@ def outlook(caller: Caller, session: Session | None, entry: Entry | None = None)
     reply["valid_next_actions"] = allowed
     reply["next_action_schemas"] = {name: shown_schemas(schemas[name]) for name in allowed}
     reply["next_hint"] = hint_for(caller, session, ways)
-    if session.status in ("running", "in_doubt", "waiting"):
-        reply["status"] = session.status
+    status = session.status
+    if status in ("running", "in_doubt", "waiting"):
+        reply["status"] = status
     if session.withdrawn:
         reply["withdrew"] = list(session.withdrawn)
     return reply

@@ -35,6 +35,7 @@ INVALID_PARAMS, INTERNAL_ERROR, RESOURCE_NOT_FOUND = -32602, -32603, -32002
 FAILURES = ("action_error", "service_error", "unavailable", "ledger_error", "in_doubt")
 MAX_CONNECTIONS = 100_000  # whose current session is remembered
 MAX_QUESTIONS = 100  # that have been put to a client, and not answered
+BRIEF_WAIT_SECONDS = 0.005  # for which the event loop may stand still, and hear no cancellation
 FIRST_PROGRESS_SECONDS = 0.1  # and then each second
 
 
@@ -178,7 +179,11 @@ class Handlers:
     async def result_of(self, work: Callable[..., Any], *arguments: Any) -> Any:
         import asyncio
 
-        return await asyncio.wrap_future(self.workers.submit(partial(work, *arguments)))
+        future = self.workers.submit(partial(work, *arguments))
+        if self.settings.on_stdio:  # Calls take turns, and to wait here saves waking the loop.
+            with suppress(TimeoutError):
+                return future.result(BRIEF_WAIT_SECONDS)
+        return await asyncio.wrap_future(future)
 
     # Tools
 
@@ -219,7 +224,7 @@ class Handlers:
         action = call.arguments.get("action") if call.name == "step" else call.name
         try:
             if self.machine.kinds.get(str(action), "plain") in QUICK_KINDS:
-                return await asyncio.wrap_future(self.workers.submit(job))
+                return await self.result_of(job)
             # Until it is admitted, no later call may overtake it.
             slow = asyncio.wrap_future(self.workers.submit(job, admitted))
             return await with_progress_reports(context, str(action), slow)
