@@ -19,7 +19,7 @@ from dict_machine.machine import EFFECT_KINDS, STANDING_KINDS, Reply, Workflow, 
 from dict_machine.text import mermaid_text
 from ledger import START
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 GATE_TOOLS = ("step", "get_session", "reset_session", "fork_at")
 
 Step = tuple[str, dict[str, Any]]  # an action and its inputs
