@@ -2484,8 +2484,8 @@ def main() -> None:
         sys.exit(130 if isinstance(error, KeyboardInterrupt) else 0)
     except ImportError as error:
         sys.exit(f"need-coffee: {error}. This command needs the package mcp, 2.4.1 or later.")
-    except (CoffeeError, OSError) as error:
-        sys.exit(printable(f"need-coffee: {error}"))
+    except (CoffeeError, OSError, MemoryError) as error:
+        sys.exit(printable(f"need-coffee: {str(error) or 'There is too little memory to finish.'}"))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,12 @@ Names = dict[bytes, str | None]  # The caller that has each token. A shared toke
 
 def private_text(path: Path) -> str:
     with path.open("rb") as file:
-        if os.name == "posix" and os.fstat(file.fileno()).st_mode & 0o077:
+        found = os.fstat(file.fileno())
+        if os.name == "posix" and found.st_mode & 0o077:
             raise CommandError(f"Others can read or write {path}. Run `chmod 600` on it.")
-        data = file.read(MAX_TOKEN_FILE_BYTES + 1)
-    if len(data) > MAX_TOKEN_FILE_BYTES:
-        raise CommandError(f"{path} may take at most {MAX_TOKEN_FILE_BYTES:,} bytes.")
+        if found.st_size > MAX_TOKEN_FILE_BYTES:
+            raise CommandError(f"{path} may take at most {MAX_TOKEN_FILE_BYTES:,} bytes.")
+        data = file.read()
     return data.decode(json.detect_encoding(data), "replace")
 
 
@@ -56,9 +58,14 @@ def shared_token(path: Path) -> Names:
 
 
 def named_tokens(path: Path) -> Names:
+    return names_in_text(private_text(path), path)
+
+
+@lru_cache(maxsize=1)  # The file is read for each request, but seldom changes.
+def names_in_text(text: str, path: Path) -> Names:
     """Lines of NAME TOKEN. No error quotes a line, since any word of it may be a token."""
     names: Names = {}
-    for number, line in enumerate(private_text(path).splitlines(), 1):
+    for number, line in enumerate(text.splitlines(), 1):
         where = f"{path}, line {number}"
         words = re.sub(r"(^|\s)#(\s.*|$)|^\s*#.*", "", line).split()
         if not words:

@@ -144,3 +144,12 @@ def test_any_file_replays_or_has_its_bad_line_named(tmp_path, capsys, events, ta
     assert not refusal or len(events) + 1 < int(refusal[1]) <= len(lines)
     assert len(answers) == sum(bool(line.decode().strip()) for line in accepted)
     assert {answer["status"] for answer in answers} <= set(need_coffee.STATUSES)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a cap on memory")
+def test_replay_under_a_memory_cap_gives_a_message(tmp_path):
+    (file := tmp_path / "events.jsonl").write_text('{"metadata":[' + "[]," * 5_000_000 + "0]}\n")
+    capped = ["sh", "-c", 'ulimit -v 200000; exec "$@"', "sh", sys.executable, SCRIPT]
+    done = subprocess.run([*capped, "replay", file], capture_output=True, text=True)
+    assert done.returncode == 1 and "too little memory" in done.stderr
+    assert "Traceback" not in done.stderr
