@@ -16,12 +16,14 @@ from typing import Any, NamedTuple
 
 from dict_machine.approvals import check_decidable
 from dict_machine.callers import Caller, Default, usual_sessions
+from dict_machine.calls import Attempt
 from dict_machine.errors import Cancelled, Refusal, agents_code, excerpt, refusal
 from dict_machine.gate import Gate, Terms
 from dict_machine.machine import QUICK_KINDS, Reply
 from dict_machine.replies import history_item, refused_reply, seen_by, shown_state
 from dict_machine.rules import open_actions
 from dict_machine.serving.commits import SharedLedger
+from dict_machine.serving.crowd import Crowd
 from dict_machine.serving.describe import DRAWINGS, VERSION, Agent, instructions, tool_list
 from dict_machine.serving.dialogs import APPROVAL_FORM, meaning_of_answer, question_for
 from dict_machine.serving.notices import Notices
@@ -137,6 +139,7 @@ class Handlers:
         keeps_session = settings.on_stdio and not (self.machine.acts or agent.tools)
         keeps_session = keeps_session and settings.per_action
         self.tools = {t["name"]: t for t in tool_list(agent, settings.per_action, keeps_session)}
+        self.crowd = Crowd(self.machine, self.ledger, workers)
         self.notices = Notices(self.machine, ledger, settings.on_wait)
         self.callers: dict[str, Caller] = {}  # By connection, the longest idle first.
         self.asked: dict[str, tuple[ToolCall, Reply]] = {}  # By the token that an answer brings.
@@ -223,6 +226,11 @@ class Handlers:
         job = partial(self.alone if call.name == "get_session" else self.together, caller, work)
         action = call.arguments.get("action") if call.name == "step" else call.name
         try:
+            if self.can_join_the_crowd(call, str(action)):
+                attempt = Attempt(action, {}, call.arguments.get("session"))
+                reply = await asyncio.wrap_future(self.crowd.join(caller, attempt, work))
+                if reply is not None:
+                    return reply
             if self.machine.kinds.get(str(action), "plain") in QUICK_KINDS:
                 return await self.result_of(job)
             # Until it is admitted, no later call may overtake it.
@@ -230,6 +238,14 @@ class Handlers:
             return await with_progress_reports(context, str(action), slow)
         finally:
             cancelled.set()  # Once its intent is on disk, an action ends and is recorded anyway.
+
+    def can_join_the_crowd(self, call: ToolCall, action: str) -> bool:
+        """Only what a tool could take, since the crowd's calls share one transaction too."""
+        machine = self.machine
+        if self.settings.on_stdio or call.name == "get_session" or call.name in self.agent.tools:
+            return False
+        only_computes = machine.kinds.get(action, "plain") in QUICK_KINDS
+        return only_computes and action not in machine.approvals and action not in machine.keyed
 
     def tool_result(self, reply: Reply) -> Any:
         # A refusal is the gate at work, not a failure: some clients give up on isError.
