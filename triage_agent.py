@@ -397,6 +397,8 @@ def survey(table: Table, options: Options) -> tuple[Counter[str], set[str], list
             counts[row["id"]] += 1
             has_status |= bool(row["status"])
         if time := row.get("updated"):
+            if options.dates == "mdy" and re.match(r"\d\d?\.\d\d?\.", time):
+                raise ValueError(f"a date with dots, as in {time!r}, cannot be --dates mdy")
             fitting = {order for order in orders if time_in(time, order)}
             orders = fitting or orders
             if not (fitting or warnings):

@@ -142,6 +142,8 @@ def test_the_order_of_day_and_month_comes_from_the_file_or_is_asked_for(lead):
     assert "--dates dmy or --dates mdy" in lead.imports([march], code=1)
     assert "1 older" in lead.imports([march], "--dates", "mdy")
     assert "1 older" in lead.imports([march, ticket(2, updated="3/30/2026")])
+    dotted = [ticket(1, updated="03.05.2026")]
+    assert "a date with dots" in lead.imports(dotted, "--dates", "mdy", code=1)
     assert "time 'gestern' cannot be read" in lead.imports([ticket(1, updated="gestern")])
 
 
