@@ -92,8 +92,9 @@ def speed(folder):
         for done, times in zip(gates, zip(*turns, strict=True), strict=True):
             print(f"next_ticket with {done:,} done: {median(times) * 1000:.2f} ms")
     show("import again, with 50,000 done", home, "import", export)
-    show("verify", home, "verify")
-    show("tickets --summary", home, "tickets", "--summary")
+    for _ in range(3):  # In turns, because these two are compared.
+        show("verify", home, "verify")
+        show("tickets --summary", home, "tickets", "--summary")
     show("forget", home, "forget", "7", "--yes")
 
 
