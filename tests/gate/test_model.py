@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
+from shop import wait_until_idle
 from support import verified
 
 from dict_machine import START, Machine, Refusal, summarize
@@ -402,7 +403,7 @@ class World:
             return
         late, (go, thread) = self.hanging.pop(0), self.bank.hung.pop(0)
         go.set()
-        thread.join()
+        wait_until_idle(thread)
         late.alive, case = False, late.case
         print("a late payment in", case.handle)
         if late.settled is None:
