@@ -16,9 +16,9 @@ from dict_machine.commands.cli import run
 from dict_machine.commands.erase import erase_work
 from dict_machine.errors import MachineError, Refusal
 from dict_machine.gate import Gate, Machine
-from dict_machine.inputs import Input
 from dict_machine.json_inputs import takes
 from dict_machine.machine import Graph, Reply, State
+from dict_machine.schemas import Input
 from dict_machine.serving.describe import harmless, read_only
 from dict_machine.serving.upstream import Upstream
 from ledger import (

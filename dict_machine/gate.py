@@ -26,7 +26,7 @@ from dict_machine.callers import (
 from dict_machine.calls import Attempt, Call, check_key, read_step
 from dict_machine.doubt import check_at_rest, check_in_doubt, check_settlement
 from dict_machine.errors import Refusal, agents_code, refusal
-from dict_machine.inputs import NAME_INPUT, checked_inputs, input_schemas
+from dict_machine.inputs import NAME_INPUT, checked_inputs
 from dict_machine.machine import QUICK_KINDS, Reply, State, Workflow, as_state, for_a_client
 from dict_machine.records import (
     record_ending,
@@ -52,6 +52,7 @@ from dict_machine.replies import (
     with_what_is_left_behind,
 )
 from dict_machine.rules import check_fork, check_fork_point, check_step
+from dict_machine.schemas import input_schemas
 from dict_machine.session import Session, history_of, load, new_session
 from ledger import Ledger, LedgerError, RunningLock, from_now, os_user, warn
 

@@ -11,7 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 from dict_machine.errors import MAX_INTEGER, MachineError
-from dict_machine.inputs import MAX_DEPTH, check_nothing_is_bound, input_schemas
+from dict_machine.inputs import MAX_DEPTH
 from dict_machine.mistakes import (
     Guard,
     check_declarations,
@@ -24,6 +24,7 @@ from dict_machine.mistakes import (
     names_in,
     rules_in,
 )
+from dict_machine.schemas import check_nothing_is_bound, input_schemas
 from ledger import Ledger, Signature, fingerprint, os_user, sorted_json
 
 State = dict[str, Any]

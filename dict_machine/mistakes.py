@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from dict_machine.errors import MachineError, nearest
-from dict_machine.inputs import signature_of
+from dict_machine.schemas import signature_of
 from ledger import START
 
 Guard = Callable[[dict[str, Any]], bool | None]

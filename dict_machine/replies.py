@@ -10,10 +10,11 @@ from dict_machine.callers import Caller, held_sessions, usual_sessions
 from dict_machine.calls import Attempt, Call
 from dict_machine.doubt import attempt_of, can_repeat, in_doubt, shown_inputs
 from dict_machine.errors import Refusal, agents_code, excerpt, refusal
-from dict_machine.inputs import example_inputs, shown_schemas
+from dict_machine.inputs import example_inputs
 from dict_machine.machine import EFFECT_KINDS, Reply, Workflow, as_state, for_a_client
 from dict_machine.records import Ending
 from dict_machine.rules import open_actions, ways_on, why_over
+from dict_machine.schemas import shown_schemas
 from dict_machine.session import Session, history_of, session_of, unknown_session
 from ledger import START, Entry, Ledger, LedgerError, brief, printable, receipt_of, shorten
 

@@ -13,8 +13,8 @@ from typing import Any
 from dict_machine.commands.decide import agrees_to
 from dict_machine.commands.practice import need_sdk, say_reply
 from dict_machine.gate import Gate
-from dict_machine.inputs import input_schemas
 from dict_machine.machine import Reply
+from dict_machine.schemas import input_schemas
 from dict_machine.serving.describe import VERSION, Agent, signature_text
 from dict_machine.serving.server import ToolCall, call_tool
 from ledger import DIM, RED, START, YELLOW, CommandError, Ledger, Options, os_user, say

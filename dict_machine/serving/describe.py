@@ -8,14 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from dict_machine.gate import Gate
-from dict_machine.inputs import (
-    OWN_KEYWORDS,
-    input_schemas,
-    required_inputs,
-    shown_schema,
-)
+from dict_machine.inputs import required_inputs
 from dict_machine.json_inputs import Schema, bounds_text, for_any_client, properties_of
 from dict_machine.machine import EFFECT_KINDS, STANDING_KINDS, Reply, Workflow, once_name
+from dict_machine.schemas import OWN_KEYWORDS, input_schemas, shown_schema
 from dict_machine.text import mermaid_text
 from ledger import START
 
