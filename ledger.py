@@ -1562,7 +1562,7 @@ class Ledger:
         """
         [(record_seq,)] = self._execute("SELECT ifnull(max(seq), 0) + 1 FROM entries")
         entries = [self._erasable(seq) for seq in sorted(set(seqs))]
-        self._check_nothing_rests_on({entry["seq"] for entry in entries})
+        self.check_erasable({entry["seq"] for entry in entries})
         self._forget()
         self._has_erased = True
         self._unwiped.append(f"unwiped_{os.urandom(8).hex()}")
@@ -1579,7 +1579,7 @@ class Ledger:
         details.setdefault("by", self.signature.by if self.signature else os_user())
         return self.append(None, action, inputs, erases=erases, **details)
 
-    def _check_nothing_rests_on(self, seqs: set[int]) -> None:
+    def check_erasable(self, seqs: set[int]) -> None:
         """A repeat or a settlement needs the state, and an action that ends would write to it."""
         for session in {e["session"] for e in self.pending() if e["kind"] != "request"}:
             history = self.history(session)

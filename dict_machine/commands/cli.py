@@ -186,7 +186,9 @@ def add_deciding_commands(add: Add, agent: Agent) -> None:
 
 
 def add_reading_commands(add: Add, machine: Workflow, commands: Commands) -> None:
-    sessions = commands.add_parser("sessions", help="List, show, compare or erase sessions.")
+    sessions = argparse.ArgumentParser()  # It is never parsed if the agent has its own.
+    if "sessions" not in commands.choices:
+        sessions = commands.add_parser("sessions", help="List, show, compare or erase sessions.")
     sessions.add_argument("--home", default=argparse.SUPPRESS, help="the store's folder")
     view = partial(add_ours, machine, sessions.add_subparsers(required=True, metavar="VIEW"))
     ls = view("ls", partial(sessions_ls_command, machine), "--json")

@@ -129,6 +129,7 @@ def erase_work(
     quotation must be of those, and any session that has one and has no topic is erased too.
     """
     own = [entry for place in places() for entry in entries_at(ledger, place)]
+    ledger.check_erasable({entry["seq"] for entry in own})  # Before anybody is asked in vain.
     quoting, suspects = search_for(ledger, own, words)
     what = f"{title}, and what quotes it ({', '.join(sorted(quoting))})" if quoting else title
     if not yes:

@@ -43,3 +43,4 @@ class Terminal:
 
     def close(self):
         self.tmux("kill-server")
+        time.sleep(1)  # That returns before tmux has gone, and the next terminal needs its socket.

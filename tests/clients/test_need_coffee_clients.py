@@ -37,7 +37,6 @@ def only(*names):
 def install(client, *flags):
     client.python(SCRIPT, "install", client.name, *flags)
     client.trust_hooks()
-    time.sleep(1)  # The terminal in which they were trusted takes a moment to close.
 
 
 def check(client, times=1, trimmings=""):

@@ -49,6 +49,20 @@ def test_the_demo_is_refused_then_finishes_and_keeps_nothing(agent, private_home
     assert list(private_home.iterdir()) == []
 
 
+@pytest.mark.parametrize("name", ["sessions", "status"])
+def test_an_agents_command_replaces_ours_of_the_same_name(tmp_path, name):
+    lines = [
+        "from coffee_agent import MACHINE",
+        "from dict_machine import add_command, run",
+        "def mine(ledger, options):",
+        "    'Say so.'",
+        "    print('mine')",
+        f"run(MACHINE, commands=lambda commands: add_command(commands, {name!r}, mine))",
+    ]
+    (tmp_path / "own.py").write_text("\n".join(lines))
+    assert command(tmp_path / "own.py", name).stdout == "mine\n"
+
+
 @pytest.mark.slow
 def test_a_demo_that_cannot_guess_its_inputs_asks_for_steps(tmp_path):
     source = (ROOT / "tests/deploy_gate.py").read_text()

@@ -92,7 +92,8 @@ def test_a_session_in_doubt_is_refused_and_one_that_paid_is_erased(home):
     sessions = json.loads((released / "said.json").read_text())["desk"]["named"]
     home.mkdir()
     shutil.copy(released / "desk.sqlite3", store(home))
-    words = released / "desk_agent.py", "sessions", "erase", "--yes", "--home", home
-    assert "in doubt" in command(*words, sessions["in doubt"], code=1).stderr
-    command(*words, sessions["paid"])
+    words = released / "desk_agent.py", "sessions", "erase", "--home", home
+    for flags in [], ["--yes"]:
+        assert "in doubt" in command(*words, *flags, sessions["in doubt"], code=1).stderr
+    command(*words, "--yes", sessions["paid"])
     assert is_stored(home, '"A-7"') and not is_stored(home, '"A-1"') and verified(home)["ok"]
