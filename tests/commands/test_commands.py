@@ -148,6 +148,7 @@ def test_ls_diff_status_logs_and_head(run, coffee, order):
     )
 
 
+@pytest.mark.slow
 def test_reading_an_empty_home_creates_nothing(run, home):
     for words in "sessions ls", "logs", "status", "watch --once":
         run(*words.split())
@@ -219,6 +220,7 @@ def test_export_never_overwrites_a_store(run, order, home):
     assert len(bodies(home)) == 5
 
 
+@pytest.mark.slow
 def test_a_damaged_entry_is_shown_as_damaged(run, order, home):
     sql(home, "UPDATE entries SET body = replace(body, 'syrup', 'cream') WHERE seq = 3")
     sql(home, "UPDATE entries SET body = '[]' WHERE seq = 4")
@@ -280,6 +282,7 @@ def test_a_forked_order_finishes_once_and_a_limit_of_none_hides_it(run, coffee, 
     assert run("sessions", "ls", "--limit", 0) == ""
 
 
+@pytest.mark.slow
 def test_what_theodosias_users_type(run, coffee, order):
     other = coffee.reset_session()["session"]
     for words in ["logs"], ["watch", "--once"], ["sessions", "tail", "--once"]:

@@ -254,6 +254,7 @@ def test_a_gate_that_is_not_set_up_says_what_is_missing(releases, repo, monkeypa
     assert "RELEASE_GATE_TEST" in run_tests(releases)["message"]
 
 
+@pytest.mark.slow
 def test_a_test_that_hangs_fails_and_leaves_no_child(releases, repo, monkeypatch, tmp_path):
     os.mkfifo(lifeline := tmp_path / "lifeline")
     reader = os.open(lifeline, os.O_RDONLY | os.O_NONBLOCK)

@@ -83,6 +83,7 @@ def test_it_is_plain_source_with_its_version_contents_and_imports_on_top(form):
     assert [name for name, count in Counter(defined).items() if count > 1] == []
 
 
+@pytest.mark.slow
 def test_an_agent_holds_only_what_it_uses():
     text = command(COFFEE, "vendor").stdout
     assert text.startswith("# coffee-agent in one file")

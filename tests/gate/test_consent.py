@@ -231,6 +231,7 @@ def test_a_request_that_could_never_run_is_not_listed(home):
         assert listed(gate) == []
 
 
+@pytest.mark.slow
 def test_a_call_that_is_cancelled_while_it_waits_for_the_lock_does_nothing(home, tmp_path):
     def notify(**message):
         print(json.dumps({"jsonrpc": "2.0", **message}), file=client.child.stdin)
@@ -397,6 +398,7 @@ def test_the_clients_user_is_asked_at_once(agent, home, era):
         *[pytest.param(era, ["--tool-per-action"], marks=pytest.mark.slow) for era in ERAS],
     ],
 )
+@pytest.mark.slow
 def test_a_yes_to_a_dialog_that_is_out_of_date_runs_nothing(home, tmp_path, era, flags):
     async def on_question(context, params):
         with SERVED.open(home) as parallel:  # Even the same call is approved, for another order.
@@ -413,6 +415,7 @@ def test_a_yes_to_a_dialog_that_is_out_of_date_runs_nothing(home, tmp_path, era,
     assert not bank.exists()
 
 
+@pytest.mark.slow
 def test_an_answer_with_an_unknown_request_state_runs_nothing(agent, gate, home):
     session = gate.step(*LARGE)["session"]
     params = {
@@ -429,6 +432,7 @@ def test_an_answer_with_an_unknown_request_state_runs_nothing(agent, gate, home)
     assert reply["error"] == "not_waiting" and len(bodies(home)) == 1
 
 
+@pytest.mark.slow
 def test_a_no_in_the_dialog_takes_back_a_quicker_yes(agent, gate, home):
     async def on_question(context, params):
         gate.approve(1, by="somebody quicker")

@@ -125,6 +125,7 @@ def test_a_student_sees_the_line_that_crashed(tmp_path, words):
     assert 'return {"x": 1 / 0}' in done.stderr and "maths.py:5" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_tool_that_says_nothing_is_not_called_harmless(tmp_path, home):
     (tmp_path / "maths.py").write_text(CRASHING)
     with serve(tmp_path / "maths.py", home) as client:
@@ -226,6 +227,7 @@ def test_the_record_of_an_erasure_is_read_once_for_all_its_blanks(coffee, monkey
 # ---- Exports -------------------------------------------------------------------------------------
 
 
+@pytest.mark.slow
 def test_an_export_replaces_only_an_export_that_it_extends(coffee, home, tmp_path):
     def export(*flags, code=0):
         before = file.read_bytes() if file.exists() else None
@@ -264,6 +266,7 @@ def test_verify_names_numbers_that_were_respelt(coffee, tmp_path, edited):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs a cap on memory")
+@pytest.mark.slow
 def test_verify_under_a_memory_cap_gives_a_message(tmp_path):
     (file := tmp_path / "ledger.jsonl").write_text('{"seq":[' + "[]," * 5_000_000 + "0]}\n")
     line = 'ulimit -v 200000; exec "$0" -m ledger verify "$1"'

@@ -67,6 +67,7 @@ def assert_others_go_on(client, home, go):
 
 
 @pytest.mark.parametrize("era", ERAS)
+@pytest.mark.slow
 def test_a_slow_effect_holds_up_nothing_on_stdio(slow, home, tmp_path, era):
     with serve(slow, home, era) as client:
         assert_others_go_on(client, home, tmp_path / "go")
@@ -107,6 +108,7 @@ def test_an_effect_is_recorded_though_its_client_cancels_and_leaves(slow, home, 
     assert bodies(home)[-1]["changed"] == {"stage": "done"}
 
 
+@pytest.mark.slow
 def test_an_effect_keeps_its_place_among_calls_sent_at_once(slow, home):
     with wire(slow, home) as client:
         for _ in range(15):

@@ -147,6 +147,7 @@ def test_any_file_replays_or_has_its_bad_line_named(tmp_path, capsys, events, ta
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs a cap on memory")
+@pytest.mark.slow
 def test_replay_under_a_memory_cap_gives_a_message(tmp_path):
     (file := tmp_path / "events.jsonl").write_text('{"metadata":[' + "[]," * 5_000_000 + "0]}\n")
     capped = ["sh", "-c", 'ulimit -v 200000; exec "$@"', "sh", sys.executable, SCRIPT]

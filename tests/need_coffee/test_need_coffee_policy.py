@@ -494,6 +494,7 @@ def test_nothing_new_is_noticed_after_more_lines_than_a_run_can_remember():
     assert actions == ["continue"] * 58 + ["create_checkpoint"]
 
 
+@pytest.mark.slow
 def test_no_text_makes_a_pattern_blow_up(full):
     """A quadratic pattern would take many minutes over these, and the command would be stopped."""
     units = [*"1a /.-:\x1b", "1.", "0x", "tmp/", "pid ", "sk-", "token=", "://a:", "\x1b["]

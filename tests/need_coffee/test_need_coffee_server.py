@@ -145,6 +145,7 @@ def test_what_does_not_exist_gets_the_code_that_its_era_gives(client, code):
     assert (tool.value.code, resource.value.code) == (-32602, code)
 
 
+@pytest.mark.slow
 def test_the_server_answers_as_replay_does_and_keeps_the_newest_events(client, full):
     events = [ok("Read", f"f{n}", f"text {n}") for n in range(200)]
     events += [failed("sh", "make", "no")] * 5 + [{"event_type": "coffee_break"}]
@@ -194,6 +195,7 @@ need_coffee.serve()
 """
 
 
+@pytest.mark.slow
 def test_it_serves_on_an_sdk_without_the_provisional_middleware_list():
     with process("-c", WITHOUT_MIDDLEWARE) as child:
         assert CoffeeWire(child).call("get_state")["status"] == "steady"

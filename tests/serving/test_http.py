@@ -115,6 +115,7 @@ def test_a_port_in_use_is_one_line(home):
     assert len(done.stderr.splitlines()) == 1 and str(urlsplit(url).port) in done.stderr
 
 
+@pytest.mark.slow
 def test_with_no_option_a_server_makes_a_token_and_never_shows_it(home):
     tokens = set()
     for _ in range(2):  # It keeps its token, so a restart disconnects nobody.

@@ -73,6 +73,7 @@ def test_an_old_connection_has_a_current_session(copy_of, home):
         assert client.step(*ORDER[0])["session"] == other
 
 
+@pytest.mark.slow
 def test_a_new_request_stands_alone(copy_of, home):
     with serve(copy_of(COFFEE), home, NEW) as client:
         first, second = (client.step(*step) for step in ORDER[:2])
@@ -125,6 +126,7 @@ def test_the_server_describes_itself(copy_of, home, era):
             client.call("_append")
 
 
+@pytest.mark.slow
 def test_strict_errors_marks_refusals(home):
     with serve(COFFEE, home, NEW, "--strict-errors") as client:
         assert client.result("step", {"action": "pay"})["isError"]
@@ -182,6 +184,7 @@ run(Machine("noisy", GRAPH, [shout, crash]), tools=[leave], prompts=[leave])
 """
 
 
+@pytest.mark.slow
 def test_an_action_that_prints_or_crashes_leaves_the_protocol_whole(tmp_path, home):
     (tmp_path / "noisy.py").write_text(NOISY)
     with wire(tmp_path / "noisy.py", home, PYTHONUNBUFFERED="") as client:
@@ -209,6 +212,7 @@ def test_a_line_past_the_limit_is_refused_in_little_memory(home, full):
             assert int(status.read_text().split("VmHWM:")[1].split()[0]) < 200_000  # kB
 
 
+@pytest.mark.slow
 def test_calls_sent_at_once_are_taken_in_order_and_answered_after_the_input_ends(home):
     with wire(COFFEE, home) as client:
         calls = [

@@ -395,6 +395,7 @@ def test_an_agent_under_another_user_can_ask_but_neither_approve_nor_read(tokens
         assert bodies(home)[-1]["phase"] == "approval"
 
 
+@pytest.mark.slow
 def test_serve_at_a_terminal_says_what_it_waits_for(home):
     keyboard, stdin = os.openpty()
     os.write(keyboard, b"\x04")

@@ -37,6 +37,7 @@ def test_a_forgotten_session_is_offered_and_never_assumed(home):
             client.read("theodosia://state")
 
 
+@pytest.mark.slow
 def test_over_http_nobody_is_offered_anothers_session(home):
     with serve_http(COFFEE, home) as (url, _), connect(url, NEW) as client:
         session = walk(client, ORDER[:1])["session"]
@@ -96,6 +97,7 @@ def test_a_misspelling_is_still_refused(coffee, name):
 
 
 @pytest.mark.parametrize("era", ERAS)
+@pytest.mark.slow
 def test_each_action_can_be_a_tool(home, era):
     with serve(COFFEE, home, era, "--tool-per-action") as client:
         tools = {tool["name"]: tool for tool in client.ask("list_tools")["tools"]}
@@ -111,6 +113,7 @@ def test_each_action_can_be_a_tool(home, era):
     assert len({entry["session"] for entry in bodies(home)}) == 1
 
 
+@pytest.mark.slow
 def test_over_http_an_actions_tool_takes_a_session(home):
     with serve_http(COFFEE, home, "--tool-per-action") as (url, _), connect(url, NEW) as client:
         assert "session" in client.ask("list_tools")["tools"][1]["inputSchema"]["properties"]
