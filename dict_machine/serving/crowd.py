@@ -1,10 +1,9 @@
 """Over HTTP, the steps that only compute are taken by one thread, many to a commit.
 
-They need the store's lock, so they could not run side by side anyway. With a thread each, a fifth
-of a busy server's time went to waking threads.
+They need the store's lock, so they could not run side by side anyway, and to wake a thread for each
+is dear. The event loop starts each batch, so that a batch holds every call that has been read.
 """
 
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -27,66 +26,63 @@ class QuickCall(NamedTuple):
     future: Any
 
 
+Answer = tuple[QuickCall, Reply | None]
+
+
 class Crowd:
     def __init__(self, machine: Workflow, ledger: SharedLedger, workers: Workers) -> None:
         self.machine, self.ledger, self.workers = machine, ledger, workers
         self.waiting: deque[QuickCall] = deque()
-        self.is_served = False  # Whether a thread has the task of taking those that wait.
-        self.lock = threading.Lock()
+        self.serving: Any = None  # The task that takes those that wait, if there are any.
 
-    def join(self, caller: Caller, attempt: Attempt, work: Callable[[Gate], Reply]) -> Any:
-        """A Future of the call's reply; or of None, if it was undone and should be tried alone."""
-        from concurrent.futures import Future
+    async def join(
+        self, caller: Caller, attempt: Attempt, work: Callable[[Gate], Reply]
+    ) -> Reply | None:
+        """The call's reply; or None, if it was undone and should be tried alone."""
+        import asyncio
 
-        future: Future[Reply | None] = Future()
-        future.set_running_or_notify_cancel()
-        with self.lock:
-            self.waiting.append(QuickCall(caller, attempt, work, future))
-            if not self.is_served:
-                self._find_a_thread()
-        return future
+        future: asyncio.Future[Reply | None] = asyncio.Future()
+        self.waiting.append(QuickCall(caller, attempt, work, future))
+        self.serving = self.serving or asyncio.create_task(self._serve())
+        return await asyncio.shield(future)  # If the call is cancelled, `work` finds that out.
 
-    def _find_a_thread(self) -> None:
-        self.is_served = bool(self.waiting)
-        try:
-            if self.waiting:
-                self.workers.submit(self._serve)
-        except RuntimeError as error:  # The server is stopping, and begins nothing new.
-            self.is_served = False
-            while self.waiting:
-                self.waiting.popleft().future.set_exception(error)
+    async def _serve(self) -> None:
+        import asyncio
 
-    def _serve(self) -> None:
+        while self.waiting:
+            try:
+                answers = await asyncio.wrap_future(self.workers.submit(self._answer_a_batch))
+            except RuntimeError:  # The server is stopping, and begins nothing new.
+                answers = [(self.waiting.popleft(), None)]
+            for call, reply in answers:
+                call.future.set_result(reply)
+        self.serving = None
+
+    # The rest runs on a worker's thread.
+
+    def _answer_a_batch(self) -> list[Answer]:
         taken: list[tuple[QuickCall, Place]] = []
         try:
-            replies = self._take_a_batch(taken)
+            return self._take_a_batch(taken)
         except BaseException as error:
-            self._fail(taken, error)
-        else:
-            for (call, _), reply in zip(taken, replies, strict=True):
-                call.future.set_result(reply)
-        finally:
-            with self.lock:
-                self._find_a_thread()
+            return self._fail(taken, error)
 
-    def _take_a_batch(self, taken: list[tuple[QuickCall, Place]]) -> list[Reply]:
-        replies: list[Reply] = []
+    def _take_a_batch(self, taken: list[tuple[QuickCall, Place]]) -> list[Answer]:
+        answers: list[Answer] = []
         with self.ledger.writing():
             deadline = time.monotonic() + MAX_BATCH_SECONDS
-            while self.waiting and (not replies or time.monotonic() < deadline):
+            while self.waiting and (not answers or time.monotonic() < deadline):
                 call = self.waiting.popleft()
                 taken.append((call, call.caller.place))
-                replies.append(call.work(Gate(self.machine, self.ledger, call.caller)))
-        return replies
+                answers.append((call, call.work(Gate(self.machine, self.ledger, call.caller))))
+        return answers
 
-    def _fail(self, taken: list[tuple[QuickCall, Place]], error: BaseException) -> None:
+    def _fail(self, taken: list[tuple[QuickCall, Place]], error: BaseException) -> list[Answer]:
         for call, place in reversed(taken):
             call.caller.place = place
         calls = [call for call, _ in taken]
         while not taken and self.waiting:  # The store could not even be locked.
             calls.append(self.waiting.popleft())
-        for call in calls:
-            if isinstance(error, LedgerError) and not self.ledger.was_undone:
-                call.future.set_result(not_recorded(call.caller, call.attempt, error))
-            else:
-                call.future.set_result(None)
+        if isinstance(error, LedgerError) and not self.ledger.was_undone:
+            return [(call, not_recorded(call.caller, call.attempt, error)) for call in calls]
+        return [(call, None) for call in calls]

@@ -228,7 +228,7 @@ class Handlers:
         try:
             if self.can_join_the_crowd(call, str(action)):
                 attempt = Attempt(action, {}, call.arguments.get("session"))
-                reply = await asyncio.wrap_future(self.crowd.join(caller, attempt, work))
+                reply = await self.crowd.join(caller, attempt, work)
                 if reply is not None:
                     return reply
             if self.machine.kinds.get(str(action), "plain") in QUICK_KINDS:

@@ -1,5 +1,6 @@
 """Steps that wait together share one commit, and still succeed or fail alone."""
 
+import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -83,12 +84,13 @@ def answers_to_a_crowd(home, sizes):
         attempt = Attempt("note", {})
         return line.join(caller, attempt, lambda gate: gate.step("note", {"size": size}))
 
+    async def send_all():
+        return await asyncio.gather(*map(send, sizes))
+
     machine, caller = Machine("notes", {START: ["note"], "note": []}, [note]), Caller("none")
     with closing(SharedLedger(Ledger(store(home)))) as ledger, ThreadPoolExecutor() as pool:
         line = crowd.Crowd(machine, ledger, pool)
-        with ledger._turn:
-            futures = list(map(send, sizes))
-        return [future.result(60) for future in futures], caller
+        return asyncio.run(send_all()), caller
 
 
 def test_a_crowd_shares_one_commit_and_each_succeeds_or_fails_alone(home):
