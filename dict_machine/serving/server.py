@@ -39,6 +39,7 @@ MAX_CONNECTIONS = 100_000  # whose current session is remembered
 MAX_QUESTIONS = 100  # that have been put to a client, and not answered
 BRIEF_WAIT_SECONDS = 0.005  # for which the event loop may stand still, and hear no cancellation
 FIRST_PROGRESS_SECONDS = 0.1  # and then each second
+OBJECTS_BETWEEN_SWEEPS = 20_000  # At the usual 700, a busy server spends a tenth of its time there.
 
 
 class Settings(NamedTuple):
@@ -397,6 +398,7 @@ def build_server(agent: Agent, ledger: Ledger, settings: Settings, workers: Work
     finally:
         gc.freeze()
         gc.enable()
+    gc.set_threshold(OBJECTS_BETWEEN_SWEEPS)
     handlers = Handlers(agent, ledger, settings, workers)
     server = Server(
         agent.machine.name,
