@@ -1,6 +1,6 @@
 """Drive the real Claude Code, Gemini CLI and Codex against a scripted model, with no account.
 
-    npm install --prefix tests/clients && pytest -m clients
+    npm install --prefix tests/clients && npm install --prefix tests/node && pytest -m clients
 
 It needs Node.js 20, git and tmux, and for the workshop's test what inspector.py says.
 COFFEE_TEST_CLIENTS names another folder with such an install.
