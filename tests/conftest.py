@@ -1,6 +1,7 @@
 """What every test shares: a home folder of its own, and seeded property tests."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,8 @@ import triage_agent
 
 pytest.register_assert_rewrite("support")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of hundreds of processes compiles anew.
+# A shell's background job ignores Ctrl-C, and so would each child that a test stops with it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",
