@@ -1,7 +1,7 @@
 """Over HTTP, the steps that only compute are taken by one thread, many to a commit.
 
-They need the store's lock, so they could not run side by side anyway, and to wake a thread for each
-is dear. The event loop starts each batch, so that a batch holds every call that has been read.
+They need the store's lock, so they could not run side by side anyway, and waking a thread for each
+is slow. The event loop starts each batch, so that a batch holds every call that has been read.
 """
 
 import time
@@ -44,7 +44,8 @@ class Crowd:
         future: asyncio.Future[Reply | None] = asyncio.Future()
         self.waiting.append(QuickCall(caller, attempt, work, future))
         self.serving = self.serving or asyncio.create_task(self._serve())
-        return await asyncio.shield(future)  # If the call is cancelled, `work` finds that out.
+        # `_serve` answers even a cancelled call, whose `work` sees that and does nothing.
+        return await asyncio.shield(future)
 
     async def _serve(self) -> None:
         import asyncio

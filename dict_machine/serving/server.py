@@ -39,7 +39,8 @@ MAX_CONNECTIONS = 100_000  # whose current session is remembered
 MAX_QUESTIONS = 100  # that have been put to a client, and not answered
 BRIEF_WAIT_SECONDS = 0.005  # for which the event loop may stand still, and hear no cancellation
 FIRST_PROGRESS_SECONDS = 0.1  # and then each second
-OBJECTS_BETWEEN_SWEEPS = 20_000  # At the usual 700, a busy server spends a tenth of its time there.
+# With Python's default, a busy server spends a tenth of its time sweeping for garbage.
+OBJECTS_BETWEEN_SWEEPS = 20_000
 
 
 class Settings(NamedTuple):

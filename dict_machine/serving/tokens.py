@@ -20,7 +20,7 @@ Names = dict[bytes, str | None]  # The caller that has each token. A shared toke
 
 
 def private_text(path: Path) -> str:
-    with path.open("rb", buffering=0) as file:
+    with path.open("rb", buffering=0) as file:  # It is read whole, and for each request.
         found = os.fstat(file.fileno())
         if os.name == "posix" and found.st_mode & 0o077:
             raise CommandError(f"Others can read or write {path}. Run `chmod 600` on it.")
