@@ -15,6 +15,8 @@ from ledger import ExportedLedger, Ledger, LedgerError, receipt_of, verify_file
 
 SIZE = 7
 PLACES = range(1, SIZE + 1)
+# With its quotes, since the letters of "add" may turn up in a hash too.
+OTHER_ACTION = """body = replace(body, '"add"', '"sub"')"""
 
 
 def fill(home, key=None, note="é"):
@@ -107,7 +109,7 @@ def test_a_failed_transaction_leaves_nothing(home, lines):
 @pytest.mark.parametrize(
     ("kind", "damage"),
     [
-        ("edited", "body = replace(body, 'add', 'sub')"),
+        ("edited", OTHER_ACTION),
         ("edited", "hash = 'sha256:' || hex(zeroblob(32))"),
         ("refiled", "session = 'other'"),
         ("refiled", "session = CAST(session AS BLOB)"),
@@ -286,7 +288,7 @@ def test_an_erased_entry_keeps_its_place_and_its_receipt(home, check, key):
     "damage",
     [
         "DELETE FROM entries WHERE seq = 8",
-        "UPDATE entries SET body = replace(body, 'add', 'sub') WHERE seq = 3",
+        f"UPDATE entries SET {OTHER_ACTION} WHERE seq = 3",
         "UPDATE entries SET body = replace(body, '\"erased_by\":8', '\"erased_by\":7')",
     ],
 )
@@ -299,7 +301,7 @@ def test_a_blank_that_no_entry_vouches_for_is_tampering(home, lines, check, dama
 
 
 def test_erasing_does_not_hide_damage(home, lines):
-    sql(home, "UPDATE entries SET body = replace(body, 'add', 'sub') WHERE seq = 3")
+    sql(home, f"UPDATE entries SET {OTHER_ACTION} WHERE seq = 3")
     with pytest.raises(LedgerError, match="Entry 3 was edited"):
         erase(home, 1, 3)
     assert found(verified(home)) == [("edited", 3)]
