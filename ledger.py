@@ -1206,6 +1206,22 @@ class Ledger:
         entries = self.matching(field, value, after, newest)
         return next((entry for entry in entries if "fault" in entry or not entry["refused"]), None)
 
+    def skim(self, action: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The topic and inputs of each entry that has a topic and that action, oldest first.
+
+        It checks no hash, so it is quick enough for a search. Read again what it finds.
+        """
+        query = (
+            "SELECT seq, json_extract(body, '$.topic', '$.inputs') FROM entries"
+            f" WHERE {INDEXED['action']} = ? AND seq > ? ORDER BY seq LIMIT 200"
+        )
+        after = 0
+        while batch := self._query(query, action, after):
+            after = batch[-1][0]
+            for topic, inputs in (PLAIN_JSON.raw_decode(pair)[0] for _, pair in batch):
+                if isinstance(topic, str) and isinstance(inputs, dict):
+                    yield topic, inputs
+
     def has_session(self, session: str) -> bool:
         return bool(self._query("SELECT 1 FROM entries WHERE session = ? LIMIT 1", session))
 
