@@ -1,13 +1,25 @@
 """The commands by which a person decides: approvals, approve, reject and settle."""
 
+import argparse
 import json
 import sys
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import partial
 
 from dict_machine.approvals import check_decidable
 from dict_machine.commands.audit import decision_rows, say_decision
 from dict_machine.commands.launch import typed_command
+from dict_machine.commands.options import (
+    BARE_FILE_OPTION,
+    FILE_OPTION,
+    JSON_OPTION,
+    SESSION_HELP,
+    Family,
+    flag,
+    one_of,
+    option,
+    whole_number,
+)
 from dict_machine.commands.viewer import reads_exports
 from dict_machine.doubt import check_in_doubt, check_settlement
 from dict_machine.errors import Refusal
@@ -28,9 +40,14 @@ from ledger import (
     printable,
     say,
     say_json,
+    stamp,
     tally_of,
     utc_now,
 )
+
+DECIDE_COMMANDS = Family()
+REQUEST_OPTION = option("seq", type=whole_number, metavar="SEQ", help="the request's")
+BY_OPTION = option("--by", metavar="NAME", help="who decides, beside the OS user")
 
 TITLES = {
     "waiting": ("Request {} is waiting", YELLOW),
@@ -111,12 +128,12 @@ def next_move(agent: Agent, ledger: Ledger, item: Item) -> str:
 
 
 @reads_exports
-def list_decisions(machine: Workflow, ledger: Ledger, options: Options) -> None:
+def list_decisions(agent: Agent, ledger: Ledger, options: Options) -> None:
     if options.session:
         raise CommandError(f"There is no file '{options.session}'.")
     check_store_exists(ledger)
     # A file may be another agent's, so only its own entries say when a yes lapses.
-    add_up = tally_of if options.file else partial(session_of, machine)
+    add_up = tally_of if options.file else partial(session_of, agent.machine)
     rows = list(decision_rows(ledger, add_up, options.since or ""))
     if options.json:
         say_json(rows)
@@ -134,10 +151,27 @@ def check_store_exists(ledger: Ledger) -> None:
         raise CommandError(f"There is no store with any entry at {ledger.path}. {advice}")
 
 
+def date_option(text: str) -> str:
+    try:
+        time = datetime.fromisoformat(text.strip())
+        return stamp(time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC))
+    except (ValueError, OverflowError):
+        expected = "expected year-month-day, as in 2026-12-01 or 2026-12-01T09:00, in UTC"
+        raise argparse.ArgumentTypeError(expected) from None
+
+
+@DECIDE_COMMANDS.add(
+    "approvals",
+    JSON_OPTION,
+    flag("--decided", "list past decisions instead"),
+    option("--since", type=date_option, metavar="DATE", help="with --decided"),
+    FILE_OPTION,
+    BARE_FILE_OPTION,
+)
 def approvals_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """List what waits, is approved, runs or is in doubt; or what people have decided."""
     if options.decided:
-        list_decisions(agent.machine, ledger, options)
+        list_decisions(agent, ledger, options)
         return
     if options.since or options.file or options.session:
         raise CommandError("A date or a file goes with --decided.")
@@ -174,23 +208,42 @@ def agrees_to(machine: Workflow, ledger: Ledger, seq: int, approves: bool) -> bo
     return says_yes(ledger, item, f"{verb} this {request['action']}?")
 
 
-def approve_command(machine: Workflow, ledger: Ledger, options: Options) -> int:
+@DECIDE_COMMANDS.add("approve", REQUEST_OPTION, BY_OPTION)
+def approve_command(agent: Agent, ledger: Ledger, options: Options) -> int:
     """Show a waiting call, and approve it if you say yes."""
     by = decider(options)
-    agreed = agrees_to(machine, ledger, options.seq, approves=True)
-    reply = Gate(machine, ledger).approve(options.seq, by=by) if agreed else None
+    agreed = agrees_to(agent.machine, ledger, options.seq, approves=True)
+    reply = Gate(agent.machine, ledger).approve(options.seq, by=by) if agreed else None
     return conclude(reply, "Approved: the agent can repeat its call now.")
 
 
-def reject_command(machine: Workflow, ledger: Ledger, options: Options) -> int:
+@DECIDE_COMMANDS.add(
+    "reject",
+    REQUEST_OPTION,
+    option("--reason", help="for the model, and the record"),
+    BY_OPTION,
+)
+def reject_command(agent: Agent, ledger: Ledger, options: Options) -> int:
     """Show a call that waits or has an unused approval, and reject it if you say yes."""
     by = decider(options)
-    gate, agreed = Gate(machine, ledger), agrees_to(machine, ledger, options.seq, approves=False)
+    gate = Gate(agent.machine, ledger)
+    agreed = agrees_to(agent.machine, ledger, options.seq, approves=False)
     reply = gate.reject(options.seq, by=by, reason=options.reason) if agreed else None
     return conclude(reply, "Rejected.")
 
 
-def settle_command(machine: Workflow, ledger: Ledger, options: Options) -> int:
+@DECIDE_COMMANDS.add(
+    "settle",
+    option("session", metavar="SESSION", help=SESSION_HELP),
+    one_of(
+        flag("--happened", "make it an accepted step"),
+        option("--not-happened", dest="happened", action="store_false", help="reopen it"),
+        required=True,
+    ),
+    option("--changes", metavar="JSON", help="what it set in the state, if it happened"),
+    BY_OPTION,
+)
+def settle_command(agent: Agent, ledger: Ledger, options: Options) -> int:
     """Show a call that is in doubt, and record whether it happened."""
     by = decider(options)
     try:
@@ -199,7 +252,7 @@ def settle_command(machine: Workflow, ledger: Ledger, options: Options) -> int:
         raise CommandError(f"--changes is not JSON: {error}.") from None
     try:
         changes = check_settlement(options.happened, given)
-        session = load(machine, ledger, ledger.resolve(options.session))
+        session = load(agent.machine, ledger, ledger.resolve(options.session))
         intent = check_in_doubt(session)
     except Refusal as refused:
         raise CommandError(str(refused)) from None
@@ -212,5 +265,5 @@ def settle_command(machine: Workflow, ledger: Ledger, options: Options) -> int:
         f"Record that this {intent['action']} {fate}{setting}?",
     ):
         found = {"happened": options.happened, "changes": changes, "intent": intent["seq"]}
-        reply = Gate(machine, ledger).settle(session.handle, by=by, **found)
+        reply = Gate(agent.machine, ledger).settle(session.handle, by=by, **found)
     return conclude(reply, "Settled.")

@@ -8,7 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dict_machine.commands.practice import with_client
+from dict_machine.commands.launch import with_client
+from dict_machine.commands.options import (
+    Family,
+)
 from dict_machine.commands.viewer import missing_text
 from dict_machine.errors import Cancelled, Refusal
 from dict_machine.machine import as_state
@@ -16,6 +19,7 @@ from dict_machine.once import check_not_renamed
 from dict_machine.serving.describe import Agent
 from ledger import GREEN, RED, CommandError, Ledger, LedgerError, Options, say, trusted
 
+DOCTOR_COMMANDS = Family()
 ROOM_NEEDED = 100_000  # bytes: the journal and the new pages of a few steps
 
 
@@ -93,6 +97,7 @@ def check_upstream(upstream: Any, agent: Agent, ledger: Ledger) -> str:
     return str(report)
 
 
+@DOCTOR_COMMANDS.add("doctor")
 def doctor_command(agent: Agent, ledger: Ledger, options: Options) -> int:
     """Check the graph, the store, the SDK and any upstream server, and record nothing."""
     checks: dict[str, Callable[[Agent, Ledger], str]]

@@ -12,7 +12,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
 
+from dict_machine.commands.options import (
+    SESSION_HELP,
+    Family,
+    flag,
+    option,
+)
+from dict_machine.serving.describe import Agent
 from ledger import CommandError, Entry, Ledger, Options, say, summarize, trusted, with_progress
+
+ERASE_COMMANDS = Family()
 
 # In characters: a phrase that raises a suspicion, and a whole text and a sentence that are proof.
 SHORTEST_SIGN, SHORTEST_QUOTE, SHORTEST_QUOTED_SENTENCE = 12, 16, 40
@@ -149,7 +158,12 @@ def erase_work(
         say(f"  {place} {why}: sessions erase {place}")
 
 
-def sessions_erase_command(ledger: Ledger, options: Options) -> None:
+@ERASE_COMMANDS.add(
+    "sessions erase",
+    option("session", metavar="ID", help=f"{SESSION_HELP}; or seq:N for a refusal"),
+    flag("--yes", "do not ask first"),
+)
+def sessions_erase_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Erase the inputs and state of a session and its forks, for good."""
     place = options.session
     if re.fullmatch("seq:[0-9]{1,18}", place):

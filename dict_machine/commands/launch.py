@@ -1,13 +1,17 @@
-"""The exact command line that runs this agent, for a client's settings or for a person to type."""
+"""Starting this agent: the exact command line for it, and a client for the server that it runs."""
 
 import os
 import shlex
 import sys
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from dict_machine.serving.describe import Agent
-from ledger import Ledger
+from ledger import CommandError, Ledger
+
+SDK_REQUIREMENT = "mcp>=2.4.1,<3"
 
 
 @cache
@@ -27,3 +31,31 @@ def typed_command(agent: Agent, ledger: Ledger, words: str) -> str:
 
         return list2cmdline(line)
     return shlex.join(line)
+
+
+def need_sdk() -> None:
+    from importlib.util import find_spec
+
+    if not find_spec("mcp_types"):  # It came with version 2.
+        raise CommandError(f"This needs the MCP SDK, {SDK_REQUIREMENT}, in {sys.executable}.")
+
+
+def with_client(agent: Agent, home: Path, work: Callable[[Any], Any], mode: str = "auto") -> Any:
+    """Start the real server, and await `work` with the SDK's client for it."""
+    need_sdk()
+    import anyio
+    from mcp import Client, MCPError, StdioServerParameters
+
+    arguments = [str(agent.file), "serve", "--home", str(home)]
+    server = StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))
+
+    async def connect() -> Any:
+        async with Client(server, mode=mode, read_timeout_seconds=60) as client:
+            return await work(client)
+
+    try:
+        return anyio.run(connect)
+    except* BrokenPipeError:
+        raise BrokenPipeError from None
+    except* MCPError:
+        raise CommandError("The server did not answer. Its own message is above.") from None

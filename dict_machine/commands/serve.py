@@ -10,14 +10,19 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from dict_machine.commands.launch import launch_words, typed_command
-from dict_machine.commands.practice import need_sdk
+from dict_machine.commands.launch import launch_words, need_sdk, typed_command
+from dict_machine.commands.options import (
+    Family,
+    option,
+)
 from dict_machine.machine import EFFECT_KINDS
 from dict_machine.serving.describe import GATE_TOOLS, Agent
 from dict_machine.serving.server import Settings, build_server
 from dict_machine.serving.tokens import Names, make_token, named_tokens, shared_token
 from dict_machine.serving.transports import Address, Workers, serve_http, serve_stdio
 from ledger import CommandError, Ledger, Options, warn
+
+SERVE_COMMANDS = Family()
 
 # ---- serve ---------------------------------------------------------------------------------------
 
@@ -80,37 +85,6 @@ def say_what_stdio_waits_for(agent: Agent, ledger: Ledger) -> None:
     warn(f"  {command('config')}    # Print the entry that connects a client.")
 
 
-def serve_command(agent: Agent, ledger: Ledger, options: Options) -> None:
-    """Serve the workflow to an MCP client."""
-    check_serve_options(agent, options)
-    need_sdk()
-    on_stdio = options.transport == "stdio"
-    read_names, where, token = None, "It takes no token, so any local program can use it.", ""
-    if not (on_stdio or options.no_token):
-        read_names, where, token = tokens_for(agent, ledger, options)
-        if not read_names():
-            raise CommandError(f"{options.tokens} has no line of NAME TOKEN.")
-    if on_stdio and os.isatty(0):
-        say_what_stdio_waits_for(agent, ledger)
-    settings = Settings(
-        on_stdio,
-        options.strict_errors,
-        options.tool_per_action,
-        options.ask,
-        options.on_wait,
-        partial(typed_command, agent, ledger),
-    )
-    with closing(Workers(in_order=on_stdio)) as workers:
-        server = build_server(agent, ledger, settings, workers)
-        if on_stdio:
-            serve_stdio(server, workers)
-            return
-        address = Address(options.host, options.port, options.allow_host)
-        streams = bool(agent.machine.actions_of("read", *EFFECT_KINDS))
-        on_listening = partial(say_how_to_connect, agent, where, token)
-        serve_http(server, workers, address, read_names, streams, on_listening)
-
-
 def port_option(text: str) -> int:
     if not (re.fullmatch("[0-9]{1,5}", text) and int(text) < 2**16):
         raise argparse.ArgumentTypeError("expected a port from 0 to 65535")
@@ -156,6 +130,38 @@ def add_serve_options(serve: argparse.ArgumentParser) -> None:
     add("--no-ask", dest="ask", action="store_false", help="never ask for approval in the client")
 
 
+@SERVE_COMMANDS.add("serve", add_serve_options)
+def serve_command(agent: Agent, ledger: Ledger, options: Options) -> None:
+    """Serve the workflow to an MCP client."""
+    check_serve_options(agent, options)
+    need_sdk()
+    on_stdio = options.transport == "stdio"
+    read_names, where, token = None, "It takes no token, so any local program can use it.", ""
+    if not (on_stdio or options.no_token):
+        read_names, where, token = tokens_for(agent, ledger, options)
+        if not read_names():
+            raise CommandError(f"{options.tokens} has no line of NAME TOKEN.")
+    if on_stdio and os.isatty(0):
+        say_what_stdio_waits_for(agent, ledger)
+    settings = Settings(
+        on_stdio,
+        options.strict_errors,
+        options.tool_per_action,
+        options.ask,
+        options.on_wait,
+        partial(typed_command, agent, ledger),
+    )
+    with closing(Workers(in_order=on_stdio)) as workers:
+        server = build_server(agent, ledger, settings, workers)
+        if on_stdio:
+            serve_stdio(server, workers)
+            return
+        address = Address(options.host, options.port, options.allow_host)
+        streams = bool(agent.machine.actions_of("read", *EFFECT_KINDS))
+        on_listening = partial(say_how_to_connect, agent, where, token)
+        serve_http(server, workers, address, read_names, streams, on_listening)
+
+
 # ---- config --------------------------------------------------------------------------------------
 
 
@@ -184,6 +190,14 @@ CLIENTS = {
 }
 
 
+def client_option(text: str) -> str:
+    return text.lower().replace(" ", "-").removesuffix("-cli")
+
+
+@SERVE_COMMANDS.add(
+    "config",
+    option("client", nargs="?", type=client_option, choices=CLIENTS, default="claude-code"),
+)
 def config_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Print the entry that connects a client to this server."""
     command = [*launch_words(agent.file), "serve", "--home", str(ledger.path.parent)]
@@ -192,13 +206,3 @@ def config_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     warn(f"For {options.client}, merge this into {place}.")
     if ledger.key:
         warn("Your LEDGER_KEY is not shown. Add it to the entry's env.")
-
-
-def client_option(text: str) -> str:
-    return text.lower().replace(" ", "-").removesuffix("-cli")
-
-
-def add_config_options(config: argparse.ArgumentParser) -> None:
-    config.add_argument(
-        "client", nargs="?", type=client_option, choices=CLIENTS, default="claude-code"
-    )

@@ -20,7 +20,7 @@ from importlib.util import decode_source
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from dict_machine.commands.practice import SDK_REQUIREMENT
+from dict_machine.commands.launch import SDK_REQUIREMENT
 from dict_machine.commands.vendor_edits import (
     Import,
     edited,

@@ -1,18 +1,32 @@
-"""The commands that read a store or an export: sessions, watch, logs, status, report, export."""
+"""The commands that only look: at the graph, at a store, or at an export."""
 
 import os
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from functools import wraps
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from time import sleep
 
+from dict_machine.commands.options import (
+    BARE_FILE_OPTION,
+    FILE_OPTION,
+    JSON_OPTION,
+    SESSION_OPTION,
+    Command,
+    Family,
+    Option,
+    flag,
+    one_of,
+    option,
+    whole_number,
+)
 from dict_machine.machine import Workflow
 from dict_machine.pending import Item, items_in, pending_items
 from dict_machine.rules import why_stranded
+from dict_machine.serving.describe import Agent, graph_dot, graph_mermaid, graph_text
 from dict_machine.session import session_of
 from dict_machine.text import (
     call_text,
@@ -34,6 +48,7 @@ from ledger import (
     Ledger,
     LedgerError,
     Options,
+    add_verify_options,
     brief,
     canonical,
     create_private,
@@ -45,29 +60,44 @@ from ledger import (
     replay,
     say,
     say_json,
+    verify_command,
     warn,
     with_progress,
 )
 
-View = Callable[[Workflow, Ledger, Options], None]
+VIEWER_COMMANDS = Family()
 
 
-def reads_exports(view: View) -> View:
+@VIEWER_COMMANDS.add(
+    "render", one_of(flag("--mermaid", "in Mermaid"), flag("--dot", "for Graphviz"))
+)
+def render_command(agent: Agent, ledger: Ledger, options: Options) -> None:
+    """Draw the graph."""
+    draw = graph_mermaid if options.mermaid else graph_dot if options.dot else graph_text
+    print(draw(agent.machine))
+
+
+def limit_option(default: int | None) -> Option:
+    about = f"how many of the newest (default: {default or 'all'})"
+    return option("-n", "--limit", type=whole_number, default=default, help=about)
+
+
+def reads_exports(view: Command) -> Command:
     """Let a command read a file in place of the store: named by --file, or instead of an ID."""
 
     @wraps(view)
-    def either(machine: Workflow, ledger: Ledger, options: Options) -> None:
+    def either(agent: Agent, ledger: Ledger, options: Options) -> None:
         name = options.session or ""
         if name != "last" and os.path.isfile(name) and not ledger.find("topic", name):
             options.file, options.session = Path(name), None
         if options.file is None:
-            view(machine, ledger, options)
+            view(agent, ledger, options)
             return
         kind = Ledger if looks_like_a_store(options.file) else ExportedLedger
         with closing(kind(options.file, ledger.key)) as file:
             for found in file.verify()["problems"][:1]:
                 warn(f"{options.file} does not verify: {found['message']}.")
-            view(machine, file, options)
+            view(agent, file, options)
 
     return either
 
@@ -90,14 +120,22 @@ def say_pending(item: Item) -> None:
         say(f"WAITING for approval in session {handle}: {call}. See `approve {seq}`.", YELLOW)
 
 
+@VIEWER_COMMANDS.add(
+    "sessions ls",
+    JSON_OPTION,
+    FILE_OPTION,
+    BARE_FILE_OPTION,
+    limit_option(50),
+    option("--all", dest="limit", action="store_const", const=None, help="no limit"),
+)
 @reads_exports
-def sessions_ls_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
+def sessions_ls_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """List the sessions, the most recently used first."""
     if options.session:
         raise LedgerError(f"There is no file '{options.session}'.")
     handles = ledger.sessions()
     histories = map(ledger.history, islice(handles, options.limit))
-    shown = [session_of(machine, history).summary() for history in histories]
+    shown = [session_of(agent.machine, history).summary() for history in histories]
     more = next(handles, None)
     if options.json:
         say_json(shown)
@@ -112,14 +150,15 @@ def sessions_ls_command(machine: Workflow, ledger: Ledger, options: Options) -> 
         warn(f"These are the newest {options.limit}. Add --all to list every session.")
 
 
+@VIEWER_COMMANDS.add("sessions show", SESSION_OPTION, JSON_OPTION, FILE_OPTION)
 @reads_exports
-def sessions_show_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
+def sessions_show_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Show every attempt in a session, and what it changed."""
     history = chosen_history(ledger, options)
-    session = session_of(machine, history)
+    session = session_of(agent.machine, history)
     summary, missing, remark = session.summary(), ledger.count_missing(), None
     if summary["status"] == "open" and not options.file:  # A file may be another agent's.
-        remark = why_stranded(machine, session.position)
+        remark = why_stranded(agent.machine, session.position)
     if options.json:
         entries = [entry | {"error": entry.get("refusal_reason")} for entry in history]
         say_json(summary | {"remark": remark, "missing_entries": missing, "entries": entries})
@@ -135,7 +174,10 @@ def sessions_show_command(machine: Workflow, ledger: Ledger, options: Options) -
         say(missing_text(missing), RED)
 
 
-def sessions_diff_command(ledger: Ledger, options: Options) -> None:
+@VIEWER_COMMANDS.add(
+    "sessions diff", option("a", metavar="A"), option("b", metavar="B"), JSON_OPTION
+)
+def sessions_diff_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Compare the paths and the states of two sessions."""
     histories = [ledger.history(ledger.resolve(name)) for name in (options.a, options.b)]
     handles = [history[-1]["session"] for history in histories]
@@ -169,7 +211,12 @@ def newly_stuck(machine: Workflow, ledger: Ledger, begun: set[str]) -> Iterator[
             yield from items_in(ledger, session)
 
 
-def watch_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
+WATCH_OPTIONS = SESSION_OPTION, flag("--once", "do not wait for new entries"), limit_option(20)
+
+
+@VIEWER_COMMANDS.add("watch", *WATCH_OPTIONS)
+@VIEWER_COMMANDS.add("sessions tail", *WATCH_OPTIONS)
+def watch_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Show the newest entries, then each new one as it is written."""
     only = options.session and ledger.resolve(options.session)
     newest = ledger.newest(max(options.limit, 1))
@@ -180,7 +227,7 @@ def watch_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
     for entry in deque(earlier, options.limit):
         say_log_line(entry)
     begun = set()
-    for item in pending_items(machine, ledger):
+    for item in pending_items(agent.machine, ledger):
         if only in (None, item.session.handle):
             say_pending(item)
             if item.status == "running":
@@ -195,15 +242,18 @@ def watch_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
                     say_log_line(entry)
                     if entry["kind"] in PENDING_KINDS and entry["session"]:
                         begun.add(entry["session"])
-            for item in newly_stuck(machine, ledger, begun):
+            for item in newly_stuck(agent.machine, ledger, begun):
                 say_pending(item)
         except LedgerError as error:  # A long import, say. The tail outlasts it.
             warn(str(error))
             sleep(2)
 
 
+@VIEWER_COMMANDS.add(
+    "logs", SESSION_OPTION, flag("--refusals", "only the refusals"), FILE_OPTION, limit_option(None)
+)
 @reads_exports
-def logs_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
+def logs_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Print one line for each entry."""
     entries = chosen_history(ledger, options) if options.session else ledger.entries()
     shown = (entry for entry in entries if entry["refused"] or not options.refusals)
@@ -211,7 +261,8 @@ def logs_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
         say_log_line(entry)
 
 
-def status_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
+@VIEWER_COMMANDS.add("status", JSON_OPTION)
+def status_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Print totals, what needs a person, and the commonest refusals."""
     totals = dict.fromkeys(["entries", "sessions", "finished", "steps", "refusals", "damaged"], 0)
     finished: set[str] = set()
@@ -228,7 +279,7 @@ def status_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
         if entry["refused"]:
             totals["refusals"] += 1
             refusals[entry["action"], entry.get("refusal_reason") or "?"] += 1
-    statuses = Counter(item.status for item in pending_items(machine, ledger))
+    statuses = Counter(item.status for item in pending_items(agent.machine, ledger))
     totals |= {"finished": len(finished), "missing": ledger.count_missing()}
     totals |= {status: statuses[status] for status in ("running", "waiting", "in_doubt")}
     commonest = [
@@ -247,11 +298,12 @@ def status_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
         say_table([["refused", "action", "error"], *(list(row.values()) for row in commonest)])
 
 
+@VIEWER_COMMANDS.add("report", SESSION_OPTION, FILE_OPTION)
 @reads_exports
-def report_command(machine: Workflow, ledger: Ledger, options: Options) -> None:
+def report_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Write a session up in Markdown, with its path drawn in Mermaid."""
     history = chosen_history(ledger, options)
-    summary = session_of(machine, history).summary()
+    summary = session_of(agent.machine, history).summary()
     say("# " + markdown_text(f"Session {session_name(summary)}"))
     say()
     counts = f"Steps: {summary['steps']}. Refusals: {summary['refusals']}."
@@ -295,8 +347,13 @@ def is_extended_by(ledger: Ledger, file: Path) -> bool:
     return True
 
 
-def export_command(ledger: Ledger, options: Options) -> None:
-    """Write the chain as ledger.jsonl."""
+@VIEWER_COMMANDS.add(
+    "export",
+    option("-o", "--output", type=Path, metavar="FILE", help="instead of stdout"),
+    flag("--force", "replace any other file too"),
+)
+def export_command(agent: Agent, ledger: Ledger, options: Options) -> None:
+    """Write the ledger as lines of JSON."""
     last_entry(ledger)  # An empty export would look like a success.
     if options.output is None:
         sys.stdout.writelines(ledger.export())
@@ -320,6 +377,13 @@ def export_command(ledger: Ledger, options: Options) -> None:
         draft.unlink(missing_ok=True)
 
 
-def head_command(ledger: Ledger, options: Options) -> None:
+@VIEWER_COMMANDS.add("head")
+def head_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Print the newest receipt, to keep elsewhere as an anchor."""
     say(receipt_of(last_entry(ledger)))
+
+
+@VIEWER_COMMANDS.add("verify", add_verify_options)
+def verify_store_command(agent: Agent, ledger: Ledger, options: Options) -> int:
+    """Check the whole store, or an exported file."""
+    return verify_command(ledger, options)

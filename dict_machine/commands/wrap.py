@@ -18,7 +18,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from dict_machine.commands.practice import need_sdk
+from dict_machine.commands.launch import need_sdk
 from dict_machine.commands.wrap_secrets import with_variables, without_secrets
 from dict_machine.errors import Refusal
 from dict_machine.json_inputs import Schema, properties_of
