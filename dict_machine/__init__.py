@@ -20,7 +20,7 @@ from dict_machine.json_inputs import takes
 from dict_machine.machine import Graph, Reply, State
 from dict_machine.schemas import Input
 from dict_machine.serving.describe import harmless, read_only
-from dict_machine.serving.upstream import Upstream
+from dict_machine.wrap.upstream import Upstream
 from ledger import (
     START,
     CommandError,

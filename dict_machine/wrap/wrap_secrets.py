@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from dict_machine.serving.upstream import VARIABLE
+from dict_machine.wrap.upstream import VARIABLE
 
 MIN_SECRET = 6  # characters. A shorter value would be found inside ordinary words.
 SECRET_NAME = r"(?:token|secret|pass(?:w(?:or)?d|phrase)?|pwd|key|auth(?:orization)?"

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from support import COFFEE, ROOT, call, command
 from upstreams import mock_server, notes, served, tool, wrap
 
-from dict_machine.commands.wrap import agent_name, docstring_of, literal
-from dict_machine.commands.wrap_secrets import with_variables, without_secrets
+from dict_machine.wrap.command import agent_name, docstring_of, literal
+from dict_machine.wrap.wrap_secrets import with_variables, without_secrets
 
 slow = pytest.mark.slow
 TEXT = {"type": "string"}

@@ -271,7 +271,7 @@ def test_a_server_that_speaks_only_the_newest_protocol_works(gate, tmp_path):
 
 @slow
 def test_a_server_that_never_answers_is_given_up(tmp_path, monkeypatch):
-    monkeypatch.setattr("dict_machine.serving.upstream.ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr("dict_machine.wrap.upstream.ANSWER_SECONDS", 0.2)
     with pytest.raises(Refusal, match="did not answer within"):
         Upstream([mock_server(tmp_path)[0], "-c", "import sys; sys.stdin.read()"]).list_tools()
 

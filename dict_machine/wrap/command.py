@@ -19,11 +19,11 @@ from pathlib import Path
 from typing import Any
 
 from dict_machine.commands.launch import need_sdk
-from dict_machine.commands.wrap_secrets import with_variables, without_secrets
 from dict_machine.errors import Refusal
 from dict_machine.json_inputs import Schema, properties_of
 from dict_machine.serving.describe import GATE_TOOLS
-from dict_machine.serving.upstream import VARIABLE, Upstream, fingerprints_of
+from dict_machine.wrap.upstream import VARIABLE, Upstream, fingerprints_of
+from dict_machine.wrap.wrap_secrets import with_variables, without_secrets
 from ledger import YELLOW, CommandError, Options, printable, say, warn
 
 LINE_WIDTH = 100
