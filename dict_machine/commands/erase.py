@@ -1,15 +1,15 @@
 """Erasing at a person's request: find where the words are, say so, ask, and erase.
 
 A model can also write outside its session: after a reset, or by naming a wrong session or none.
-Nothing ties those entries to the work, so they are erased only if they quote words that no other
-work has. Whatever else may hold the words is left, and listed with the command that erases it.
+Nothing ties those stray entries to the work, so they are erased only if they quote words that no
+other work has. Whatever else may hold the words is left, and listed with the command to erase it.
 """
 
 import json
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import datetime, timedelta
 
 from dict_machine.commands.options import (
@@ -25,9 +25,10 @@ ERASE_COMMANDS = Family()
 
 # In characters: a phrase that raises a suspicion, and a whole text and a sentence that are proof.
 SHORTEST_SIGN, SHORTEST_QUOTE, SHORTEST_QUOTED_SENTENCE = 12, 16, 40
+FEW_PHRASES = 100  # Up to this many, to look for each in turn is quicker than an index.
 STOCK_PHRASE_ABOVE = 20  # A phrase that is in more places than this is no sign of anything.
 AT_WORK_FOR = timedelta(minutes=30)  # After each entry of a session that has not ended.
-SESSION_ENDS = "finished", "closed", "erased"
+ONE_ENTRY = re.compile("seq:([0-9]{1,18})")
 WORDY_FIELDS = "action", "inputs", "changed", "appended", "returned"
 
 
@@ -43,7 +44,7 @@ def with_forks(ledger: Ledger, session: str) -> list[Entry]:
 
 def entries_at(ledger: Ledger, place: str) -> list[Entry]:
     """A place is a session with its forks, or one entry, such as "seq:12"."""
-    if not (seq := re.fullmatch("seq:([0-9]{1,18})", place)):
+    if not (seq := ONE_ENTRY.fullmatch(place)):
         return with_forks(ledger, place)
     return list(filter(None, [ledger.entry(int(seq[1]))]))
 
@@ -58,7 +59,9 @@ def texts_in(value: object) -> Iterator[str]:
         yield str(value)
 
 
-def phrases_in(texts: Iterable[str], shortest: int, shortest_sentence: int) -> set[str]:
+def phrases_in(
+    texts: Iterable[str], shortest: int = SHORTEST_SIGN, shortest_sentence: int = SHORTEST_SIGN
+) -> set[str]:
     """How each text and each of its first sentences begins, as that would stand in JSON."""
     phrases = set()
     for text in texts:
@@ -69,7 +72,34 @@ def phrases_in(texts: Iterable[str], shortest: int, shortest_sentence: int) -> s
     return {json.dumps(phrase[:200])[1:-1] for phrase in phrases}
 
 
-def strangers(ledger: Ledger, own: set[int]) -> Iterator[tuple[str, Entry, bool]]:
+def phrase_finder(phrases: Collection[str]) -> Callable[[str], set[str]]:
+    """A function that finds these phrases in a text, in a time that the text alone decides."""
+    lengths = defaultdict[str, set[int]](set)  # Of the phrases that begin in each way.
+    for phrase in phrases:
+        lengths[phrase[:SHORTEST_SIGN]].add(len(phrase))
+
+    def find(text: str) -> set[str]:
+        if len(phrases) <= FEW_PHRASES:
+            return {phrase for phrase in phrases if phrase in text}
+        found = set()
+        for start in range(len(text)):
+            for length in lengths.get(text[start : start + SHORTEST_SIGN], ()):
+                if (piece := text[start : start + length]) in phrases:
+                    found.add(piece)
+        return found
+
+    return find
+
+
+def searchable_text(entry: Entry) -> str:
+    return json.dumps([entry.get(field) for field in WORDY_FIELDS])
+
+
+def is_lone_read(entry: Entry) -> bool:
+    return entry["kind"] == "read" and not entry["session"]
+
+
+def other_entries(ledger: Ledger, own: set[int]) -> Iterator[tuple[str, Entry, bool]]:
     """Each entry but these, with its place, and whether it began that place during the work."""
     places: dict[str, str] = {}  # For each session, the first of its line of forks.
     ended, at_work_until = set(), ""
@@ -88,27 +118,33 @@ def strangers(ledger: Ledger, own: set[int]) -> Iterator[tuple[str, Entry, bool]
             at_work_until = "" if session in ended else until.isoformat()
 
 
-def search_for(
+def search_for_words(
     ledger: Ledger, own: list[Entry], words: list[str] | None
 ) -> tuple[set[str], dict[str, str]]:
     """The places that quote some work, and those that are suspect, each with the reason."""
     inputs = list(texts_in([entry["inputs"] for entry in own]))
     quotable = inputs if words is None else words
     quotes = phrases_in(quotable, SHORTEST_QUOTE, SHORTEST_QUOTED_SENTENCE)
-    phrases = quotes | phrases_in(inputs + quotable, SHORTEST_SIGN, SHORTEST_SIGN)
+    find_phrases = phrase_finder(quotes | phrases_in(inputs + quotable))
     found = defaultdict[str, set[str]](set)  # For each phrase, the places that have it.
+    queries = defaultdict[str, set[str]](set)  # The same, for the phrases of the lone reads.
     other_work, records, meanwhile = set(), set(), set()
-    for place, entry, began_meanwhile in strangers(ledger, {entry["seq"] for entry in own}):
-        if not entry["refused"] and (words is None or "topic" in entry):
+    for place, entry, began_meanwhile in other_entries(ledger, {entry["seq"] for entry in own}):
+        is_stray = entry["refused"] or is_lone_read(entry)
+        if not is_stray and (words is None or "topic" in entry):
             other_work.add(place)
-        if not (entry["refused"] or entry["session"]):  # The agent's own, such as another ticket.
+        if not (is_stray or entry["session"]):  # The agent's own, such as another ticket.
             records.add(place)
-        if began_meanwhile:
+        if is_lone_read(entry):
+            for phrase in phrases_in(texts_in(entry["inputs"])):
+                queries[phrase].add(place)
+        elif began_meanwhile:
             meanwhile.add(place)
-        text = json.dumps([entry.get(field) for field in WORDY_FIELDS])
-        for phrase in phrases:
-            if phrase in text:
-                found[phrase].add(place)
+        for phrase in find_phrases(searchable_text(entry)):
+            found[phrase].add(place)
+    # A model looks a name up, and then writes a sentence round it. So look the other way too.
+    for phrase in phrase_finder(queries)("".join(map(searchable_text, own))):
+        found[phrase] |= queries[phrase]
 
     quoting, suspects = set(), dict.fromkeys(meanwhile - other_work, "began during the work")
     for phrase, places in found.items():
@@ -131,7 +167,7 @@ def erase_work(
     yes: bool,
     words: list[str] | None = None,
 ) -> None:
-    """Erase some work, and the refusals that quote it, once a person has agreed.
+    """Erase some work, and the stray entries that quote it, once a person has agreed.
 
     `places` gives its sessions, and "seq:N" for each of its other entries. It is called again with
     the store locked, before `erase` is given the seqs to pass to Ledger.erase. With `words`, a
@@ -139,7 +175,7 @@ def erase_work(
     """
     own = [entry for place in places() for entry in entries_at(ledger, place)]
     ledger.check_erasable({entry["seq"] for entry in own})  # Before anybody is asked in vain.
-    quoting, suspects = search_for(ledger, own, words)
+    quoting, suspects = search_for_words(ledger, own, words)
     what = f"{title}, and what quotes it ({', '.join(sorted(quoting))})" if quoting else title
     if not yes:
         say(f"This would erase {what}. It cannot be undone.")
@@ -158,22 +194,36 @@ def erase_work(
         say(f"  {place} {why}: sessions erase {place}")
 
 
+def has_ended(ledger: Ledger, session: str) -> bool:
+    return summarize(ledger.history(session))["status"] in ("finished", "closed", "erased")
+
+
+def check_erasable_alone(ledger: Ledger, place: str) -> None:
+    """A session with an erased entry takes no more steps, and its state repeats its inputs."""
+    if not (entries := entries_at(ledger, place)):
+        raise CommandError(f"There is no entry at {place}.")
+    entry, session = entries[0], entries[0]["session"]
+    if entry["kind"] == "erasure":
+        raise CommandError(f"The entry at {place} is the record of an erasure, which must stay.")
+    if session and not (entry["refused"] and has_ended(ledger, session)):
+        advice = f"Erase all of it, with `sessions erase {session}`."
+        raise CommandError(f"The entry at {place} is in session {session}. {advice}")
+    if not session and "topic" in entry:  # Such as a ticket, without which its queue would fail.
+        advice = "Erase all of that with the agent's own command, such as `forget`."
+        raise CommandError(f"The entry at {place} is a record of '{entry['topic']}'. {advice}")
+
+
 @ERASE_COMMANDS.add(
     "sessions erase",
-    option("session", metavar="ID", help=f"{SESSION_HELP}; or seq:N for a refusal"),
+    option("session", metavar="ID", help=f"{SESSION_HELP}; or seq:N for one entry"),
     flag("--yes", "do not ask first"),
 )
 def sessions_erase_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Erase the inputs and state of a session and its forks, for good."""
     place = options.session
-    if re.fullmatch("seq:[0-9]{1,18}", place):
-        title = f"the refusal at {place}"
-        refusals = [entry for entry in entries_at(ledger, place) if entry["refused"]]
-        if not refusals:
-            raise CommandError(f"There is no refusal at {place}.")
-        session = refusals[0]["session"]
-        if session and summarize(ledger.history(session))["status"] not in SESSION_ENDS:
-            raise CommandError(f"That refusal is in session {session}. Erase all of it, or none.")
+    if ONE_ENTRY.fullmatch(place):
+        check_erasable_alone(ledger, place)
+        title = f"the entry at {place}"
     else:
         place = ledger.resolve(place)
         forks = dict.fromkeys(entry["session"] for entry in with_forks(ledger, place))

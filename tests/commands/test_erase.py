@@ -5,9 +5,13 @@ import re
 import shutil
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support import COFFEE, ORDER, ROOT, bodies, command, store, verified, walk
 
 from coffee_agent import MACHINE
+from dict_machine import START, Machine
+from dict_machine.commands.erase import FEW_PHRASES, phrase_finder
 
 CARD = "4242424242424242"
 
@@ -78,13 +82,60 @@ def test_one_entry_goes_alone_only_if_nothing_rests_on_it(coffee, home):
     coffee.step("fulfill", session=session)
     before = bodies(home)
     for name, why in [
-        ("seq:1", "no refusal at seq:1"),
-        ("seq:9", "no refusal at seq:9"),
+        ("seq:1", f"`sessions erase {session}`"),
+        ("seq:9", "no entry at seq:9"),
         ("seq:2", f"is in session {session}"),
         ("s0x", "No session matches"),
     ]:
         assert why in erase(home, name, "--yes", code=1)
     assert bodies(home) == before
+
+
+def search(state, query: str):
+    return "1 match"
+
+
+def add_note(state, text: str):
+    return {}
+
+
+CRM = Machine("crm", {START: ["add_note"], "add_note": []}, [search, add_note], reads={"search"})
+
+
+def test_a_read_in_no_session_goes_with_the_work_that_it_quotes(home):
+    with CRM.open(home) as gate:
+        gate.step("search", {"query": CARD})
+        gate.step("search", {"query": "another customer's name"})
+        gate.step("add_note", {"text": CARD})
+    assert "what quotes it (seq:1)" in erase(home, "last", "--yes")
+    assert not is_stored(home) and is_stored(home, "another customer") and verified(home)["ok"]
+
+
+def test_a_read_that_the_work_quotes_is_listed_and_can_go_alone(home):
+    with CRM.open(home) as gate:
+        gate.step("search", {"query": CARD})
+        gate.step("add_note", {"text": f"The card {CARD} has expired."})
+    assert re.findall("sessions erase (.*)", erase(home, "last", "--yes")) == ["seq:1"]
+    erase(home, "seq:1", "--yes")
+    assert not is_stored(home) and verified(home)["ok"]
+
+
+def test_a_programs_own_record_can_go_unless_something_rests_on_it(coffee, home):
+    with coffee.ledger.writing():
+        coffee.ledger.append(None, "import", {"card": CARD})
+        coffee.ledger.append(None, "import", {}, topic="T-1")
+    erase(home, "seq:1", "--yes")
+    assert not is_stored(home) and verified(home)["ok"]
+    assert "record of 'T-1'" in erase(home, "seq:2", "--yes", code=1)
+    assert "record of an erasure" in erase(home, "seq:3", "--yes", code=1)
+
+
+@given(st.text("ab", min_size=30, max_size=80), st.data())
+def test_the_index_of_phrases_finds_what_a_plain_search_does(text, data):
+    cuts = data.draw(st.lists(st.tuples(st.integers(0, len(text) - 12), st.integers(12, 30))))
+    phrases = {text[start : start + length] + end for start, length in cuts for end in ("", "a")}
+    phrases |= {f"{number:012}" for number in range(FEW_PHRASES + 1)}
+    assert phrase_finder(phrases)(text) == {phrase for phrase in phrases if phrase in text}
 
 
 def test_a_session_in_doubt_is_refused_and_one_that_paid_is_erased(home):
