@@ -23,7 +23,8 @@ from dict_machine.inputs import example_inputs
 from dict_machine.machine import EFFECT_KINDS, Reply, Workflow
 from dict_machine.schemas import input_schemas
 from dict_machine.serving.describe import VERSION, Agent, Step, signature_text
-from dict_machine.serving.server import ToolCall, call_tool
+from dict_machine.serving.handlers import ToolCall
+from dict_machine.serving.server import call_tool
 from dict_machine.session import session_of
 from dict_machine.text import say_timeline
 from ledger import (

@@ -15,9 +15,9 @@ from dict_machine.commands.options import (
     Family,
     option,
 )
-from dict_machine.machine import EFFECT_KINDS
 from dict_machine.serving.describe import GATE_TOOLS, Agent
-from dict_machine.serving.server import Settings, build_server
+from dict_machine.serving.handlers import Handlers, Settings
+from dict_machine.serving.server import WorkflowHandlers
 from dict_machine.serving.tokens import Names, make_token, named_tokens, shared_token
 from dict_machine.serving.transports import Address, Workers, serve_http, serve_stdio
 from ledger import CommandError, Ledger, Options, warn
@@ -131,7 +131,12 @@ def add_serve_options(serve: argparse.ArgumentParser) -> None:
 
 
 @SERVE_COMMANDS.add("serve", add_serve_options)
-def serve_command(agent: Agent, ledger: Ledger, options: Options) -> None:
+def serve_command(
+    agent: Agent,
+    ledger: Ledger,
+    options: Options,
+    make_handlers: Callable[..., Handlers] = WorkflowHandlers,
+) -> None:
     """Serve the workflow to an MCP client."""
     check_serve_options(agent, options)
     need_sdk()
@@ -152,14 +157,14 @@ def serve_command(agent: Agent, ledger: Ledger, options: Options) -> None:
         partial(typed_command, agent, ledger),
     )
     with closing(Workers(in_order=on_stdio)) as workers:
-        server = build_server(agent, ledger, settings, workers)
+        handlers = make_handlers(agent, ledger, settings, workers)
+        server = handlers.build_server()
         if on_stdio:
             serve_stdio(server, workers)
             return
         address = Address(options.host, options.port, options.allow_host)
-        streams = bool(agent.machine.actions_of("read", *EFFECT_KINDS))
         on_listening = partial(say_how_to_connect, agent, where, token)
-        serve_http(server, workers, address, read_names, streams, on_listening)
+        serve_http(server, workers, address, read_names, handlers.sends_progress, on_listening)
 
 
 # ---- config --------------------------------------------------------------------------------------

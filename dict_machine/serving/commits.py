@@ -46,12 +46,6 @@ class SharedLedger(Ledger):
         batch: Batch | None = getattr(self._thread, "batch", None)
         return bool(batch and batch.undone and batch.size > 1)
 
-    @property
-    def was_undone(self) -> bool:
-        """Whether this thread's last write is known to have left nothing on disk."""
-        batch: Batch | None = getattr(self._thread, "batch", None)
-        return bool(batch and batch.undone)
-
     def writing(self) -> AbstractContextManager[None]:
         return super().writing() if self.is_writing else self._in_batch()
 

@@ -15,10 +15,15 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import redirect_stdout, suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from dict_machine.serving.tokens import Names, with_tokens
 from ledger import warn
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+Result = TypeVar("Result")
 
 MAX_WORKERS = 500
 MAX_LINE_BYTES = 16_000_000
@@ -41,13 +46,15 @@ class Workers:
             if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # As nohup sets it.
                 signal.signal(getattr(signal, name), self.on_signal)
 
-    def submit(self, work: Callable[[], Any], begun: threading.Event | None = None) -> Any:
+    def submit(
+        self, work: Callable[[], Result], begun: threading.Event | None = None
+    ) -> "Future[Result]":
         """Start some work, and return its Future. Slow work sets `begun` to let the next go on."""
         from concurrent.futures import Future
 
         if not self.in_order:
             return self.pool.submit(work)
-        future: Future[Any] = Future()
+        future: Future[Result] = Future()
         future.set_running_or_notify_cancel()
         self.unanswered.add(future)
         future.add_done_callback(self.unanswered.discard)

@@ -1,6 +1,5 @@
 """Steps that wait together share one commit, and still succeed or fail alone."""
 
-import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -9,19 +8,18 @@ import pytest
 from support import bodies, store, verified
 
 from dict_machine import START, Machine
-from dict_machine.calls import Attempt
 from dict_machine.replies import Caller
-from dict_machine.serving import commits, crowd
+from dict_machine.serving import commits
 from dict_machine.serving.commits import SharedLedger
 from dict_machine.serving.describe import Agent
-from dict_machine.serving.server import Handlers, Settings
+from dict_machine.serving.handlers import Settings
+from dict_machine.serving.server import WorkflowHandlers
 from ledger import Ledger
 
 
 @pytest.fixture(autouse=True)
 def patient_batches(monkeypatch):
     monkeypatch.setattr(commits, "MAX_BATCH_SECONDS", 30)  # A busy machine must not split one.
-    monkeypatch.setattr(crowd, "MAX_BATCH_SECONDS", 30)
 
 
 def in_one_batch(ledger, work, count):
@@ -55,10 +53,14 @@ def test_a_step_that_fills_the_disk_costs_the_others_nothing(home):
 
     def step(number):
         size = 1_500_000 if number == 3 else 1
-        return handlers.together(Caller(), lambda gate: gate.step("note", {"size": size}))
+        return handlers.run_in_shared_commit(
+            Caller(), lambda gate: gate.step("note", {"size": size})
+        )
 
     agent = Agent(Machine("notes", {START: ["note"], "note": []}, [note]), None, [], {}, {})
-    handlers = Handlers(agent, Ledger(store(home)), Settings(False, False, False, False), None)
+    handlers = WorkflowHandlers(
+        agent, Ledger(store(home)), Settings(False, False, False, False), None
+    )
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     with closing(handlers.ledger), ThreadPoolExecutor(6) as pool:
         try:
@@ -72,48 +74,3 @@ def test_a_step_that_fills_the_disk_costs_the_others_nothing(home):
             resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert errors == [None, None, None, "ledger_error", None, None]
     assert len(bodies(home)) == 5 and verified(home)["ok"]
-
-
-def answers_to_a_crowd(home, sizes):
-    """The replies to notes of these sizes, all sent before the first is taken, and their caller."""
-
-    def note(state, size: int):
-        return {"text": "x" * (size or 1 // 0)}
-
-    def send(size):
-        attempt = Attempt("note", {})
-        return line.join(caller, attempt, lambda gate: gate.step("note", {"size": size}))
-
-    async def send_all():
-        return await asyncio.gather(*map(send, sizes))
-
-    machine, caller = Machine("notes", {START: ["note"], "note": []}, [note]), Caller("none")
-    with closing(SharedLedger(Ledger(store(home)))) as ledger, ThreadPoolExecutor() as pool:
-        line = crowd.Crowd(machine, ledger, pool)
-        return asyncio.run(send_all()), caller
-
-
-def test_a_crowd_shares_one_commit_and_each_succeeds_or_fails_alone(home):
-    replies, _ = answers_to_a_crowd(home, [1, 0, 2])
-    assert [reply.get("error") for reply in replies] == [None, "action_error", None]
-    assert int.from_bytes(store(home).read_bytes()[24:28]) == 1  # SQLite's count of commits.
-    assert verified(home, replies[-1]["receipt"])["ok"]
-
-
-def test_a_crowd_that_the_disk_refuses_is_undone_and_sent_back(home):
-    resource = pytest.importorskip("resource")
-    answers_to_a_crowd(home, [1])
-    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, usual[1]))
-    try:
-        replies, caller = answers_to_a_crowd(home, [1, 1_500_000, 1])
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
-    assert (replies, caller.place.current, len(bodies(home))) == ([None] * 3, None, 1)
-
-
-def test_a_crowd_is_told_when_the_store_cannot_be_used(home):
-    home.mkdir()
-    store(home).write_text("Dear diary," * 500)
-    replies, _ = answers_to_a_crowd(home, [1, 2])
-    assert all("not a database" in reply["message"] for reply in replies)
