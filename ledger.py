@@ -23,6 +23,7 @@ Part of coffee-agents. SPDX-License-Identifier: Apache-2.0
 """
 
 import argparse
+import errno
 import hashlib
 import hmac
 import io
@@ -1823,7 +1824,7 @@ def verify_command(ledger: Ledger, options: Options) -> int:
         cause = "there is too little memory to verify it" if type(error) is MemoryError else error
         result = verify_links([], "seq", [], None)
         result["problems"] = [problem("unreadable", None, str(cause))]
-    with suppress(BrokenPipeError):  # The exit code must still tell.
+    with suppress(OSError):  # If the pipe is closed, the exit code must still tell.
         if options.json:
             say_json(result)
         elif result["ok"]:
@@ -1891,12 +1892,20 @@ def add_verify_options(verify: argparse.ArgumentParser) -> None:
     )
 
 
+def is_closed_pipe(error: Exception) -> bool:
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return error.filename is None
+    return isinstance(error, BrokenPipeError)
+
+
 def run_command_line(
     parser: argparse.ArgumentParser, home: str, on_open: Callable[[Ledger], None] | None = None
 ) -> int:
     """Run the command that sys.argv names. Expected trouble is one line, not a traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Not every console can show all text.
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):  # Not every terminal can show all text.
+            encoding = None if stream.isatty() else "utf-8"  # Windows would use its code page.
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
     if sys.platform == "win32" and sys.stdout.isatty():
         os.system("")  # This switches on colour codes in the older Windows consoles.
     parser.add_argument("--home", help=f"the store's folder (default: {home})".replace("%", "%%"))
@@ -1909,11 +1918,11 @@ def run_command_line(
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
     except (CommandError, LedgerError, OSError) as error:
-        warn(f"{parser.prog}: {error}")
-        return 1
+        if not is_closed_pipe(error):
+            warn(f"{parser.prog}: {error}")
+            return 1
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
     except MemoryError:
         warn(f"{parser.prog}: There is too little memory to finish.")
         return 1

@@ -80,6 +80,8 @@ def store(home):
 
 def sql(home, query, *values):
     with closing(sqlite3.connect(store(home), isolation_level=None)) as connection:
+        if os.name == "nt":  # There, the journal cannot be deleted while a gate has it open.
+            connection.execute("PRAGMA journal_mode = PERSIST")
         return connection.execute(query, values).fetchall()
 
 

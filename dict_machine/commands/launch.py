@@ -1,9 +1,10 @@
 """Starting this agent: the exact command line for it, and a client for the server that it runs."""
 
 import os
+import re
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,16 +22,21 @@ def launch_words(file: Path) -> tuple[str, ...]:
     return sys.executable, str(file)
 
 
+def shell_line(words: Sequence[str]) -> str:
+    """A command as a person must type it here. Windows' cmd knows only double quotes."""
+    if os.name == "nt":
+        return " ".join(
+            word if re.fullmatch(r"[\w:./\\-]+", word) else f'"{word}"' for word in words
+        )
+    return shlex.join(words)
+
+
 def typed_command(agent: Agent, ledger: Ledger, words: str) -> str:
     """The line that runs a command on this store, from any folder."""
     line = [*launch_words(agent.file), *words.split()]
     if ledger.path.parent != Path(os.path.expanduser(f"~/.{agent.machine.name}")):
         line += ["--home", str(ledger.path.parent)]
-    if os.name == "nt":
-        from subprocess import list2cmdline
-
-        return list2cmdline(line)
-    return shlex.join(line)
+    return shell_line(line)
 
 
 def need_sdk() -> None:
@@ -55,7 +61,10 @@ def with_client(agent: Agent, home: Path, work: Callable[[Any], Any], mode: str 
 
     try:
         return anyio.run(connect)
-    except* BrokenPipeError:
-        raise BrokenPipeError from None
+    except* OSError as errors:  # Such as a closed pipe. Each task group has wrapped it once more.
+        error: Exception = errors
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        raise error from None
     except* MCPError:
         raise CommandError("The server did not answer. Its own message is above.") from None

@@ -173,9 +173,10 @@ def test_no_input_forges_a_row(tmp_path, words):
         assert [hostile.count(mark) for mark in "|`<["] == [harmless.count(m) for m in "|`<["]
 
 
-def test_text_survives_a_console_that_cannot_show_it(run, coffee):
+def test_a_file_or_a_pipe_gets_utf8_in_any_code_page(run, coffee):
     coffee.step("take_order", {"item": "☕"})
-    assert "\\u2615" in run("sessions", "show", PYTHONIOENCODING="cp1252")
+    assert "☕" in run("sessions", "show", PYTHONIOENCODING="cp1252")
+    assert "störe" in run("config", "codex", PYTHONIOENCODING="cp1252")
 
 
 def test_watch_follows_new_sessions_live(coffee, home):
@@ -191,13 +192,15 @@ def test_watch_follows_new_sessions_live(coffee, home):
             assert watch.communicate() == ("", "")
 
 
-def test_a_closed_pipe_is_no_error(coffee, home):
+@pytest.mark.parametrize("words", ["logs", "export", pytest.param("demo", marks=pytest.mark.slow)])
+def test_a_closed_pipe_is_no_error(coffee, home, words):
     with coffee.ledger.writing():
         for _ in range(3000):
             coffee.ledger.append("s1", "fulfill", {})
-    with process(COFFEE, "logs", "--home", home) as logs:
+    with process(COFFEE, words, "--home", home, PYTHONUNBUFFERED="1") as logs:
         logs.stdout.readline()
         logs.stdout.close()
+        logs.stdout = None
         assert (logs.stderr.read(), logs.wait()) == ("", 0)
 
 
