@@ -1223,6 +1223,18 @@ class Ledger:
                 if isinstance(topic, str) and isinstance(inputs, dict):
                     yield topic, inputs
 
+    def like(self, *patterns: str, after: int = 0) -> Iterator[Entry]:
+        """The entries whose body is LIKE any of these patterns, newest first, read in batches."""
+        matches = " OR ".join(["body LIKE ?"] * len(patterns))
+        query = "SELECT seq FROM entries WHERE seq > ? AND seq < ? ORDER BY seq DESC LIMIT 2000"
+        before = MAX_SEQ
+        while batch := self._query(f"SELECT min(seq), max(seq) FROM ({query})", after, before):
+            if (before := batch[0][0]) is None:
+                return
+            condition = f"seq BETWEEN ? AND ? AND ({matches}) ORDER BY seq DESC"
+            rows = self._query(f"{SELECT_ROWS} WHERE {condition}", *batch[0], *patterns)
+            yield from map(self._decode, rows)
+
     def has_session(self, session: str) -> bool:
         return bool(self._query("SELECT 1 FROM entries WHERE session = ? LIMIT 1", session))
 
