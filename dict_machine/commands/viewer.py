@@ -69,12 +69,15 @@ VIEWER_COMMANDS = Family()
 
 
 @VIEWER_COMMANDS.add(
-    "render", one_of(flag("--mermaid", "in Mermaid"), flag("--dot", "for Graphviz"))
+    "render",
+    one_of(flag("--mermaid", "in Mermaid"), flag("--dot", "for Graphviz"), flag("--svg", "as SVG")),
 )
 def render_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Draw the graph."""
+    from dict_machine.web.graph import graph_svg
+
     draw = graph_mermaid if options.mermaid else graph_dot if options.dot else graph_text
-    print(draw(agent.machine))
+    print((graph_svg if options.svg else draw)(agent.machine))
 
 
 def limit_option(default: int | None) -> Option:
