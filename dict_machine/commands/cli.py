@@ -78,7 +78,8 @@ def add_built_in_commands(agent: Agent, commands: Commands) -> None:
     """Add each of our commands, unless the agent has one of its own with that name."""
     replaced = set(commands.choices)
     groups = {"": commands}
-    for full_name, (command, options) in BUILT_IN_COMMANDS.items():
+    own = getattr(agent.machine, "commands", {})  # A Wrapper has a serve of its own, for one.
+    for full_name, (command, options) in (BUILT_IN_COMMANDS | own).items():
         group, _, name = full_name.rpartition(" ")  # As in "sessions ls".
         if (group or name) in replaced:
             continue

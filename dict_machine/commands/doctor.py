@@ -104,6 +104,10 @@ def doctor_command(agent: Agent, ledger: Ledger, options: Options) -> int:
     checks = {"graph": check_graph, "store": check_store, "server": check_server}
     for name, upstream in upstreams_of(agent).items():
         checks[f"upstream {name}"] = partial(check_upstream, upstream)
+    return run_checks(checks, agent, ledger)
+
+
+def run_checks(checks: dict[str, Any], agent: Agent, ledger: Ledger) -> int:
     code = 0
     for name, check in checks.items():
         try:

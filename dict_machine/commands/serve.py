@@ -199,13 +199,13 @@ def client_option(text: str) -> str:
     return text.lower().replace(" ", "-").removesuffix("-cli")
 
 
-@SERVE_COMMANDS.add(
-    "config",
-    option("client", nargs="?", type=client_option, choices=CLIENTS, default="claude-code"),
-)
-def config_command(agent: Agent, ledger: Ledger, options: Options) -> None:
+CLIENT = option("client", nargs="?", type=client_option, choices=CLIENTS, default="claude-code")
+
+
+@SERVE_COMMANDS.add("config", CLIENT)
+def config_command(agent: Agent, ledger: Ledger, options: Options, *more_words: str) -> None:
     """Print the entry that connects a client to this server."""
-    command = [*launch_words(agent.file), "serve", "--home", str(ledger.path.parent)]
+    command = [*launch_words(agent.file), "serve", "--home", str(ledger.path.parent), *more_words]
     entry, place = CLIENTS[options.client]
     print(entry(agent.machine.name, command[0], command[1:]))
     warn(f"For {options.client}, merge this into {place}.")
