@@ -1,5 +1,6 @@
 """play and demo: a person, or a script, takes the model's place."""
 
+import io
 import json
 import re
 import subprocess
@@ -7,20 +8,20 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from dict_machine.commands.decide import agrees_to
+from dict_machine.approvals import check_decidable
+from dict_machine.commands.decide import say_case
 from dict_machine.commands.launch import need_sdk, with_client
-from dict_machine.commands.options import (
-    Family,
-    flag,
-    option,
-)
+from dict_machine.commands.options import Family, flag, option
+from dict_machine.errors import Refusal
 from dict_machine.gate import Gate
-from dict_machine.inputs import example_inputs
+from dict_machine.inputs import example_inputs, required_inputs
 from dict_machine.machine import EFFECT_KINDS, Reply, Workflow
+from dict_machine.pending import Item
 from dict_machine.schemas import input_schemas
 from dict_machine.serving.describe import VERSION, Agent, Step, signature_text
 from dict_machine.serving.handlers import ToolCall
@@ -39,6 +40,7 @@ from ledger import (
     brief,
     os_user,
     say,
+    shorten,
     warn,
 )
 
@@ -82,7 +84,7 @@ DEMO_EXAMPLE = 'run(MACHINE, demo=[("first_action", {"an_input": 1}), ("next_act
 def improvise(machine: Workflow) -> Generator[Step, Reply, None]:
     """A demo for an agent that brings none: one step too early, then the least trodden edge."""
     tried: Counter[str] = Counter()
-    avoided = set(machine.actions_of("read", *EFFECT_KINDS))  # Not with made-up inputs.
+    avoided = {*machine.actions_of(*EFFECT_KINDS), *machine.free_reads}
     early = [name for name in machine.edges if name not in (START, *machine.edges[START])]
     action, state = early[-1] if early else "no such action", machine.initial
     for _ in range(5 * len(machine.actions)):
@@ -105,32 +107,34 @@ def demo_command(agent: Agent, ledger: Ledger, options: Options) -> int:
     script: Any = (step for step in agent.demo) if agent.demo else improvise(machine)
 
     async def drive(client: Any) -> Any:
-        reply = None
+        reply = session = None
         with suppress(StopIteration):
             while not (reply and reply.get("error") == "ledger_error"):
                 action, inputs = script.send(reply)
-                call = {"action": action, "inputs": inputs, "session": reply and reply["session"]}
+                call = {"action": action, "inputs": inputs, "session": session}
                 given = [f"{name}={json.dumps(value)}" for name, value in call.items() if value]
                 say(f"> step({', '.join(given)})")
                 reply = json.loads((await client.call_tool("step", call)).content[0].text)
                 say_reply(reply)
-        return reply
+                session = reply.get("session") or session  # A read may be in none.
+        return reply, session
 
     with ExitStack() as stack:
         if not options.home:
             home = stack.enter_context(TemporaryDirectory())
             ledger = stack.enter_context(closing(Ledger(Path(home, ledger.path.name))))
         say(f"How a model would call the `step` tool of {machine.name}, and what it is told:")
-        last = with_client(agent, ledger.path.parent, drive, "legacy")
+        last, session = with_client(agent, ledger.path.parent, drive, "legacy")
         if last.get("error") == "ledger_error":
             return 1
-        history, checked = ledger.history(last["session"]), ledger.verify()
-        summary = session_of(machine, history).summary()
-    print("\nWhat the ledger recorded:")
-    say_timeline(summary, history)
+        history, checked = ledger.history(session), ledger.verify()
+        summary = session_of(machine, history).summary() if history else {}
+    if history:
+        print("\nWhat the ledger recorded:")
+        say_timeline(summary, history)
     say(f"verify: {'intact' if checked['ok'] else 'FAILED'}, {checked['entries']} entries")
-    if not agent.demo and summary["status"] != "finished":
-        warn("This demo guessed its inputs, and took no step that touches the world.")
+    if not agent.demo and summary.get("status") != "finished":
+        warn("This demo guessed its inputs, and so took no effect.")
         warn(f"To reach the end, give it steps: {DEMO_EXAMPLE}")
     return 0 if checked["ok"] else 1
 
@@ -143,10 +147,14 @@ PLAYED_TOOLS: dict[str, dict[str, Any]] = {
     "get_session": {"session": {}},
     "reset_session": {"session": {}},
 }
-# Each pattern finds an input's name, and its value in double quotes, in single quotes or bare.
-QUOTED_VALUE = r"""(?:"((?:\\"|[^"])*)"|'([^']*)'|(\[.*?\]|\{.*\}|"""
-SPACED_INPUT = re.compile(r"(?:(\w+)\s*=\s*)?" + QUOTED_VALUE + r"\S+))")
-BRACKETED_INPUT = re.compile(r"(?:(\w+)\s*(?:=|:\s)\s*)?" + QUOTED_VALUE + r"[^\s,;][^,;]*))")
+# Each pattern finds an input's name, if it has one, and then a value that is quoted or bare.
+# A quote closes only at the end of a word, so an apostrophe is none. Quotes may be curly.
+QUOTED_VALUE = r"""(?:["\u201c\u201e](?P<double>(?:\\"|[^"])*?)["\u201c\u201d](?![^\s,;])"""
+QUOTED_VALUE += r"""|['\u2018](?P<single>.*?)['\u2019](?![^\s,;]))"""
+INPUT_PATTERN = r"(?:(?P<name>\w+)\s*%s\s*)?(?:" + QUOTED_VALUE + r"|(?P<bare>\[.*?\]|\{.*\}|%s))"
+SPACED_INPUT = re.compile(INPUT_PATTERN % ("=", r"\S+"))
+BRACKETED_INPUT = re.compile(INPUT_PATTERN % (r"(?:=|:\s)", r"[^\s,;][^,;]*"))
+OPENING_QUOTES = tuple("\"'\u201c\u201e\u2018")
 
 
 def typed_value(text: str, schema: dict[str, Any]) -> Any:
@@ -159,6 +167,15 @@ def typed_value(text: str, schema: dict[str, Any]) -> Any:
     return text
 
 
+def begins_input(word: str, name: str, schemas: dict[str, Any]) -> bool:
+    """Whether a bare word is the value of the next input, and no part of the text before it."""
+    if name in required_inputs(schemas) or schemas[name].get("type", "string") == "string":
+        return True
+    if schemas[name]["type"] == "boolean":
+        return word.lower() in ("true", "false", "yes", "no")
+    return not isinstance(typed_value(word, schemas[name]), str)
+
+
 def typed_inputs(text: str, schemas: dict[str, Any]) -> dict[str, Any]:
     """The inputs that a person typed after an action."""
     pattern = SPACED_INPUT
@@ -169,12 +186,22 @@ def typed_inputs(text: str, schemas: dict[str, Any]) -> dict[str, Any]:
     if text.startswith("{"):
         return dict(json.loads(text))
     inputs: dict[str, Any] = {}
-    for name, double_quoted, single_quoted, bare in pattern.findall(text):
-        name = name or next((known for known in schemas if known not in inputs), "")
-        if not name or bare.startswith(("'", '"')):
-            raise ValueError("it has too many values, or a quote that is never closed")
-        value = double_quoted.replace('\\"', '"') or single_quoted or bare.strip()
+    sentence_input, sentence_start = "", 0  # The last input, if it was text with no quotes.
+    for found in pattern.finditer(text):
+        name = found["name"] or next((known for known in schemas if known not in inputs), "")
+        bare = (found["bare"] or "").strip()
+        is_next = name and (found["name"] or not bare or begins_input(bare, name, schemas))
+        if sentence_input and not is_next:
+            inputs[sentence_input] = text[sentence_start : found.end()].strip()
+            continue
+        if not name:
+            raise ValueError("it has too many values")
+        if bare.startswith(OPENING_QUOTES):
+            raise ValueError("it has a quote that is never closed")
+        value = (found["double"] or "").replace('\\"', '"') or found["single"] or bare
         inputs[name] = typed_value(value, schemas.get(name, {}))
+        sentence_input = name if bare and isinstance(inputs[name], str) else ""
+        sentence_start = found.start("bare")
     return inputs
 
 
@@ -197,24 +224,49 @@ def typed_call(agent: Agent, line: str, session: str | None) -> ToolCall:
     return ToolCall(name, arguments)
 
 
-def typed_lines() -> Iterator[str]:
-    while True:
-        try:
-            line = input("> ").strip()
-        except EOFError:
-            print()
-            return
-        if not sys.stdin.isatty():
-            say(line)  # As a terminal would have shown it.
-        if line:
-            yield line
+def typed_line(prompt: str) -> str | None:
+    try:
+        line = input(prompt).strip()
+    except EOFError:
+        print()
+        return None
+    if not sys.stdin.isatty():
+        say(line)  # As a terminal would have shown it.
+    return line
 
 
 # ---- --wire --------------------------------------------------------------------------------------
 
 
+WIRE_WIDTH, WIRE_DEPTH = 100, 3  # characters, and levels of nesting
+
+
+def outline(label: str, value: Any, end: str = "", depth: int = 0) -> Iterator[str]:
+    """JSON for a person: what is too long for one line is opened out, or else cut short."""
+    if isinstance(value, dict) and "name" in value:  # So that a tool's line begins with its name.
+        value = {"name": value["name"]} | value
+    line = label + json.dumps(value, ensure_ascii=False) + end
+    if len(line) <= WIRE_WIDTH or depth == WIRE_DEPTH or not isinstance(value, dict | list):
+        yield shorten(line, WIRE_WIDTH)
+        return
+    brackets, indent = "{}" if isinstance(value, dict) else "[]", "  " * (depth + 2)
+    yield label + brackets[0]
+    for number, item in enumerate(value, 1):
+        key, part = (f'"{item}": ', value[item]) if isinstance(value, dict) else ("", item)
+        yield from outline(f"{indent}  {key}", part, "," if number < len(value) else "", depth + 1)
+    yield indent + brackets[1] + end
+
+
+def say_message(arrow: str, message: dict[str, Any], colour: str) -> None:
+    if "structuredContent" in message.get("result", {}):
+        content = {"content": "(the structuredContent again, as text)"}
+        message = message | {"result": message["result"] | content}
+    for line in outline(f"{arrow} ", message):
+        say(line, colour)
+
+
 class WireClient:
-    """An MCP client that shows every line. It is written out, since the SDK's hides the lines."""
+    """An MCP client that shows every message. It is written out, since the SDK's hides them."""
 
     def __init__(self, agent: Agent, home: Path) -> None:
         command = [sys.executable, str(agent.file), "serve", "--home", str(home)]
@@ -223,7 +275,8 @@ class WireClient:
         self.ids = count(1)
 
     def greet(self) -> None:
-        say("A real server is running. Each --> line is sent to it, and each <-- line comes back.")
+        say("A real server is running. Each --> message is sent to it, and each <-- comes back.")
+        say("A message is one line of JSON. A long one is opened out here, and cut short at ...")
         client = {"name": "play", "version": VERSION}
         hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}
         self.request("initialize", hello)
@@ -232,18 +285,19 @@ class WireClient:
         say()
 
     def send(self, message: dict[str, Any]) -> None:
-        line = json.dumps({"jsonrpc": "2.0"} | message, separators=(",", ":"))
-        say(f"--> {line}", YELLOW)
+        message = {"jsonrpc": "2.0"} | message
+        say_message("-->", message, YELLOW)
         with suppress(OSError):  # The server has died, as the wait for its answer will report.
-            print(line, file=self.server.stdin, flush=True)
+            print(json.dumps(message), file=self.server.stdin, flush=True)
 
     def request(self, method: str, params: dict[str, Any]) -> Any:
         self.send({"id": next(self.ids), "method": method, "params": params})
         for line in self.server.stdout:
-            say(f"<-- {line.rstrip()}", DIM)
             if '"jsonrpc"' not in line:  # The agent printed this before it began to serve.
+                say(f"<-- {line.rstrip()}", DIM)
                 continue
             answer = json.loads(line)
+            say_message("<--", answer, DIM)
             if "error" in answer:
                 raise ValueError(answer["error"]["message"].rstrip("."))
             if "result" in answer:
@@ -262,25 +316,40 @@ class WireClient:
 
 
 PLAY_HELP = """\
-You are the model. Type an action and its inputs: `action value`, `action name=value` or
-`action(name="value")`. Put quotes round text with spaces, and commas between a list's items.
+You are the model. Type an action and then its inputs, in the order shown below, or as name=value.
+Put quotes round text that another input follows, and commas between a list's items.
 Also: {}, help, quit."""
 
 
-def approved_here(gate: Gate, seq: int) -> bool:
-    """For a moment, the player is a person again."""
+def decide_at_prompt(gate: Gate, seq: int) -> bool:
+    """For a moment, the player is a person again. True if the call is now approved."""
+    if not sys.stdin.isatty():  # Or a model could pipe in a "y".
+        say("  Only a person may decide this, and standard input is not a terminal.", DIM)
+        return False
     try:
-        agreed = agrees_to(gate.machine, gate.ledger, seq, approves=True)
-    except CommandError as error:
-        say(f"  {error}", DIM)
+        session, request = check_decidable(gate.machine, gate.ledger, seq, approves=True)
+    except Refusal as refused:  # Somebody else has been quicker.
+        say(f"  {refused}", DIM)
         return False
-    if not agreed:
-        say(f"  Not approved. Request {seq} still waits.", YELLOW)
+    say_case(gate.ledger, Item("waiting", session, request))
+    answer = (typed_line(f"Approve this {request['action']}? [y/n/later] ") or "").lower()
+    if answer not in ("y", "yes", "n", "no"):
+        say(f"  Request {seq} still waits. Repeat the step once it is approved.", YELLOW)
         return False
-    decision = gate.approve(seq, by=os_user())
+    approves = answer.startswith("y")
+    decision = (gate.approve if approves else gate.reject)(seq, by=os_user())
     if "error" in decision:
         say_reply(decision)
-    return "error" not in decision
+    elif not approves:
+        say(f"  Request {seq} is rejected.", YELLOW)
+    return approves and "error" not in decision
+
+
+def begins_new_session(gate: Gate, call: ToolCall, session: str | None) -> bool:
+    """A first action that follows a finished session begins another, as it would for a model."""
+    if not session or call.arguments.get("action") not in list(gate.machine.edges[START]):
+        return False
+    return gate.get_session(session).get("status") == "finished"
 
 
 def say_play_help(agent: Agent, gate: Gate, session: str | None) -> None:
@@ -296,7 +365,8 @@ def say_play_help(agent: Agent, gate: Gate, session: str | None) -> None:
 def play_at_prompt(
     agent: Agent, gate: Gate, session: str | None, send: Callable[[ToolCall], Reply]
 ) -> None:
-    for line in chain(["help"], typed_lines()):
+    lines = iter(partial(typed_line, "> "), None)
+    for line in filter(None, chain(["help"], lines)):
         is_action = line in agent.machine.actions
         if line in ("quit", "exit") and not is_action:
             break
@@ -304,13 +374,15 @@ def play_at_prompt(
             say_play_help(agent, gate, session)
             continue
         try:
+            if begins_new_session(gate, typed_call(agent, line, None), session):
+                session = gate.current = None
             reply = send(typed_call(agent, line, session))
         except (ValueError, RecursionError) as error:
             say(f"  Cannot read that line: {error}.", RED)
             continue
         say_reply(reply)
         session = reply.get("session") or session
-        if reply.get("error") == "awaiting_approval" and approved_here(gate, reply["approval"]):
+        if reply.get("error") == "awaiting_approval" and decide_at_prompt(gate, reply["approval"]):
             say_reply(send(typed_call(agent, line, session)))
     if session:
         say(f"This was session {session}.")
@@ -323,6 +395,8 @@ def play_at_prompt(
 )
 def play_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Take the model's place at a prompt."""
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
     gate = Gate(agent.machine, ledger)
     session = options.session and ledger.resolve(options.session)
     if not options.wire:

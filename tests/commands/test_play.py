@@ -2,8 +2,11 @@
 
 import json
 import re
+import shlex
+from contextlib import closing
 
 import pytest
+from commands.test_docs import Shell, posix_only
 from support import COFFEE, ROOT, TRIAGE, bodies, command
 
 from dict_machine.commands.play import typed_inputs
@@ -16,7 +19,10 @@ def play(agent, home, *lines, flags=(), **more):
 
 
 def messages(shown, arrow):
-    return [json.loads(line) for line in re.findall(f"(?m)^{arrow} (.*)", shown)]
+    """Each message that went that way, less the lines that were cut short."""
+    texts = re.findall(rf"(?m)^{arrow} (.*\n(?:    .*\n)*)", shown)
+    whole = [re.sub(r"(?m)^.*\.\.\.\n", "", text) for text in texts]
+    return [json.loads(re.sub(r",(?=\s*[]}])", "", text)) for text in whole]
 
 
 def crashing_refund_agent(folder):
@@ -34,10 +40,12 @@ def test_an_order_may_be_typed_in_each_form_that_help_and_demo_show(home):
         "take_order (qty = 2, item = flat white)",
         "take_order(item: flat white; qty: 2)",
         'take_order({"item": "flat white", "qty": 2})',
+        "take_order flat white 2",
+        "take_order item=flat white qty=2",
         'take_order\t"flat white" qty = 2',
         'step(action="take_order", inputs={"item": "flat white", "qty": 2})',
     ]
-    play(COFFEE, home, *(f"{form}\ncancel()\nreset_session()" for form in forms))
+    play(COFFEE, home, *(f"{form}\ncancel()" for form in forms))
     assert not any(body["refused"] for body in bodies(home))
     orders = [body["inputs"] for body in bodies(home) if body["action"] == "take_order"]
     assert orders == [{"item": "flat white", "qty": 2}] * len(forms)
@@ -50,6 +58,14 @@ def test_an_order_may_be_typed_in_each_form_that_help_and_demo_show(home):
         (r'("say \"no\"")', 'say "no"'),
         (r'"C:\temp\"', "C:\\temp\\"),
         ("(https://example.com/a)", "https://example.com/a"),
+        ("It's here", "It's here"),
+        ("'It's here'", "It's here"),
+        ("Tea  is here, at 5.", "Tea  is here, at 5."),
+        ('text=She said "no" twice', 'She said "no" twice'),
+        ("\u201cIt\u2019s here\u201d", "It\u2019s here"),
+        ("(text=\u2018It\u2019s here\u2019)", "It\u2019s here"),
+        ("\u201eDa ist er\u201c", "Da ist er"),
+        ('""', ""),
         ("1.10", "1.10"),
         ("null", "null"),
     ],
@@ -63,12 +79,50 @@ def test_text_stays_as_it_was_typed(typed, text):
     [
         ('take_order(item="latte"', "bracket is never closed"),
         ('take_order(item="latte)', "quote that is never closed"),
+        ("take_order \u201cflat white", "quote that is never closed"),
         ("take_order(latte, 2, 3)", "too many values"),
     ],
 )
 def test_a_line_that_cannot_be_read_takes_no_step(home, typed, why):
     assert why in play(COFFEE, home, typed, "take_order tea").stdout
     assert [body["inputs"]["item"] for body in bodies(home)] == ["tea"]
+
+
+def test_a_word_goes_to_the_next_input_if_that_can_take_it():
+    schemas = {"text": {"type": "string"}, "urgent": {"type": "boolean", "default": False}}
+    assert typed_inputs("Tea is here true", schemas) == {"text": "Tea is here", "urgent": True}
+    schemas = {"order": {"type": "string"}, "amount": {"type": "number"}}
+    assert typed_inputs("A-1 $40", schemas) == {"order": "A-1", "amount": "$40"}
+
+
+def test_piped_text_is_utf8_in_any_code_page(home):
+    play(COFFEE, home, "\ufefftake_order café", PYTHONIOENCODING="cp1252")
+    assert bodies(home)[0]["inputs"]["item"] == "café"
+
+
+def test_only_a_first_action_leaves_a_finished_session(home):
+    play(COFFEE, home, "take_order tea", "take_order tea", "cancel", "pay 5", "take_order mocha")
+    *earlier, last = bodies(home)
+    assert len({body["session"] for body in earlier}) == 1
+    assert not last["refused"] and last["session"] != earlier[0]["session"]
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("answer", "last"), [("y", "refund"), ("n", "rejection"), ("later", "request"), ("", "request")]
+)
+def test_the_player_approves_rejects_or_leaves_a_request(tmp_path, answer, last):
+    with closing(Shell(tmp_path)) as shell:
+        typed = ["look_up A-2\n", "refund A-2 250\n", f"{answer}\n"]
+        shell.run(f"python {shlex.quote(str(REFUND))} play --home .", typed)
+    newest = bodies(tmp_path)[-1]
+    assert newest.get("phase", newest["action"]) == last
+
+
+def test_a_piped_answer_decides_nothing(home):
+    shown = play(REFUND, home, "look_up A-2", "refund A-2 250", "y").stdout
+    assert "Only a person may decide" in shown
+    assert "approval" not in [body.get("phase") for body in bodies(home)]
 
 
 def test_a_resumed_refusal_is_not_called_ok(home):
@@ -94,7 +148,8 @@ def test_wire_shows_what_a_real_server_was_sent_and_what_it_answered(home):
     opening = ["initialize", "notifications/initialized", "tools/list"]
     assert [message["method"] for message in sent] == [*opening, *["tools/call"] * 3]
     assert [message["id"] for message in received] == [1, 2, 3, 4, 5]
-    assert received[1]["result"]["tools"][0]["name"] == "step"
+    assert '  {"name": "step", ' in shown and '\\"error' not in shown
+    assert max(map(len, re.findall("(?m)^(?:-->|<--|    ).*", shown))) <= 100
     refused = received[2]["result"]["structuredContent"]
     assert refused["error"] == "invalid_transition"
     order = {"action": "take_order", "inputs": {"item": "café", "qty": 2}}
@@ -118,7 +173,7 @@ def test_wire_changes_nothing_but_the_lines_that_it_adds(tmp_path, agent, lines)
         if agent == TRIAGE:
             command(TRIAGE, "import", ROOT / "examples/tickets.csv", "--home", home)
         text = play(agent, home, *lines, flags=flags).stdout
-        text = re.sub(r"(?m)^(-->|<--).*\n", "", text[text.index("You are the model") :])
+        text = re.sub(r"(?m)^(-->|<--|    ).*\n", "", text[text.index("You are the model") :])
         return re.sub(r"\b(s[0-9a-f]{10}|re_[0-9a-f]{8})\b", "?", text)
 
     assert shown(tmp_path / "wire", "--wire") == shown(tmp_path / "direct")
@@ -136,3 +191,25 @@ def test_each_line_of_the_demo_is_a_call_of_step():
     calls = re.findall("(?m)^> (.*)", command(COFFEE, "demo").stdout)
     assert calls[0] == 'step(action="pay", inputs={"amount": 5})'
     assert len(calls) == 6 and all(re.match(r'step\(.*session="s', call) for call in calls[1:])
+
+
+OFFBOARD = """
+from dict_machine import START, Machine, run
+def search(state, name: str): return "1 match"
+def look_up(state, name: str): return dict(name=name)
+def revoke(state): raise SystemExit
+GRAPH = {START: ["look_up"], "look_up": ["revoke"], "revoke": []}
+KINDS = dict(reads={"search", "look_up"}, effects={"revoke"})
+run(Machine("offboard", GRAPH, [search, look_up, revoke], **KINDS), demo=%r)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("steps", "shown"),
+    [([], "next: revoke"), ([("search", {"name": "Ann"})], "1 match")],
+)
+def test_a_demo_may_begin_with_a_read(tmp_path, steps, shown):
+    (tmp_path / "offboard.py").write_text(OFFBOARD % steps)
+    said = command(tmp_path / "offboard.py", "demo").stdout
+    assert shown in said and "DOUBT" not in said
