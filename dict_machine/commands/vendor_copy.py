@@ -42,6 +42,8 @@ FILES = {
     for file in [ROOT / "ledger.py", *sorted(ROOT.glob("dict_machine/**/*.py"))]
 }
 
+OTHER_MODULES = "coffee_agent", "triage_agent", "need_coffee"  # Ours, but no part of the library.
+
 
 def write_copy(agent: Agent, options: Options) -> None:
     if options.library:
@@ -281,6 +283,11 @@ def check_imports(file: Path, source: str) -> None:
                 raise CommandError(f"To vendor it, write `from {module} import ...` instead.")
             packages.add(module.partition(".")[0])
     for package in sorted(packages - sys.stdlib_module_names - {*FILES, "mcp"}):
+        if package in OTHER_MODULES:
+            raise CommandError(
+                f"{file.name} imports '{package}', which a copy does not carry. Copy {package}.py,"
+                " make your changes in that copy, and vendor it."
+            )
         if file.with_name(f"{package}.py").exists() or (file.parent / package).is_dir():
             raise CommandError(
                 f"{file.name} imports your '{package}'. Move that code into it, or use --library."

@@ -261,6 +261,8 @@ def test_an_agent_may_take_every_name_at_once(tmp_path):
         ("from dict_machine import tables", "write `from dict_machine.tables import ...`"),
         ("# /// script\n# dependencies = [\n# ///", "header of mine.py"),
         ("# /// script\n# dependencies = 'mcp'\n# ///", "must be a list of strings"),
+        ("from triage_agent import next_ticket", "Copy triage_agent.py, make your changes"),
+        ("def later():\n    import need_coffee", "which a copy does not carry"),
         ("import helpers", "imports your 'helpers'"),
     ],
 )
