@@ -1,6 +1,6 @@
 """Time the ticket queue against its own size, and measure the memory that an import takes.
 
-    python benchmarks/ticket_queue.py [speed] [memory] [notes]
+    python benchmarks/ticket_queue.py [speed] [search] [memory] [notes]
 
 Stores go in the temporary folder, which should be on a real disk. It needs Linux or macOS.
 """
@@ -9,15 +9,18 @@ import argparse
 import csv
 import json
 import os
+import random
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from triage_agent import MACHINE, next_ticket
+from triage_agent import MACHINE, next_ticket, search_tickets
 
 DECISION = [
     ("classify", {"category": "billing", "priority": "low"}),
@@ -98,6 +101,36 @@ def speed(folder):
     show("forget", home, "forget", "7", "--yes")
 
 
+def search(folder):
+    """Made-up words, of which a few are common and most are rare, as in a real language."""
+    dice = random.Random(0)
+    words = ["".join(dice.choices("etaoinshrdlucmfw", k=dice.randint(2, 9))) for _ in range(20_000)]
+    odds = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
+    queries = {
+        "1 rare word": words[5000:5001],
+        "4 words": [words[rank] for rank in (10, 100, 1000, 5000)],
+        "the 10 commonest words": words[:10],
+    }
+
+    def text(length):
+        return " ".join(dice.choices(words, cum_weights=odds, k=length))
+
+    for count in 5_000, 50_000:
+        with (export := folder / "tickets.csv").open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerow(["id", "subject", "body", "comment"])
+            for n in range(count):  # Half have a comment.
+                comment = f"2026-01-01 09:00;ana;{text(20)}" if n % 2 else ""
+                csv.writer(file).writerow([n, text(6), text(65), comment])
+        command(folder / str(count), "import", export)
+        with MACHINE.open(folder / str(count)) as gate:
+            decide(gate, count)
+            for title, query in queries.items():
+                call = partial(gate.use, search_tickets, words=" ".join(query))
+                assert call()["matches"]
+                took = median(seconds(call) for _ in range(5))
+                print(f"{title} among {count:,} decided tickets: {took:.2f} s", flush=True)
+
+
 def memory(folder):
     """One character beyond Latin-1 makes Python keep a text in up to four bytes a character."""
     for name in "tickets.csv", "tickets.json":
@@ -118,7 +151,7 @@ def notes(folder):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, memory, notes)}
+    parts = {part.__name__: part for part in (speed, search, memory, notes)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     for name in parser.parse_args().parts:

@@ -1,4 +1,4 @@
-"""What one cell says: its words, its labels, or the time that it names."""
+"""What one cell says: its words, its labels, its comments, or the time that it names."""
 
 import html
 import json
@@ -49,6 +49,8 @@ def shown_value(value: Any) -> Any:
 
 def plain_text(text: str) -> str:
     """The words of a text, without the files pasted into it or, if it is all HTML, the markup."""
+    if "<" not in text and ";base64," not in text:  # As is usual, and quick to see.
+        return text
     text = re.sub(r"data:[\w/.+-]{1,100};base64,[\w+/=]+", "[file]", text)
     opening = r"(?i)<(!doctype|html|head|meta|style|body|div|p|span|table|img|br)[\s/>]"
     if not (re.match(opening, text) and text.endswith(">")):
@@ -58,17 +60,40 @@ def plain_text(text: str) -> str:
     return "\n".join(line.rstrip() for line in html.unescape(text).splitlines() if line.strip())
 
 
+def first_of(members: dict[str, Any], *names: str) -> Any:
+    return next(filter(None, map(members.get, names)), None)
+
+
 def labels_in(value: Any) -> list[str]:
     """What a person would call a cell's value or, if it is a list, each of its values."""
     value = shown_value(value)
     if isinstance(value, dict):
-        name = next(filter(None, map(value.get, (*NAME_KEYS, "nodes"))), None)
+        name = first_of(value, *NAME_KEYS, "nodes")
         return labels_in(name or json.dumps(value, ensure_ascii=False))
     if isinstance(value, list):
         return [label for item in value for label in labels_in(item)]
     if value is None:
         return []
     return [str(value).strip().encode(errors="replace").decode()]
+
+
+def comments_in(value: Any) -> list[str]:
+    """A cell's comments, oldest first. An API's become "time;author;text", as in Jira's CSV."""
+    value = shown_value(value)
+    if isinstance(value, list):
+        comments = [comment for item in value for comment in comments_in(item)]
+        if all(re.match(r"\d{4}-.*;", comment) for comment in comments):
+            comments.sort(key=lambda comment: comment.partition(";")[0])  # Some APIs reverse them.
+        return comments
+    if not isinstance(value, dict):
+        return labels_in(value) if isinstance(value, str) and value.strip() else []
+    if inner := first_of(value, "comments", "nodes", "edges", "node"):
+        return comments_in(inner)
+    time = first_of(value, "created", "createdAt", "created_at")
+    author = first_of(value, "author", "user", "author_id")
+    text = first_of(value, "body", "text", "content")
+    parts = ["".join(labels_in(part)) for part in (time, author, text)]
+    return [";".join(parts)] if text else []
 
 
 def signs_in(value: Any) -> list[str]:

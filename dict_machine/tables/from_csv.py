@@ -8,15 +8,7 @@ from functools import partial
 from itertools import chain, islice, tee
 from typing import Any
 
-from dict_machine.tables.records import (
-    MAX_CELL,
-    Header,
-    HeaderOf,
-    Layout,
-    Record,
-    column_key,
-    require_columns,
-)
+from dict_machine.tables.records import MAX_CELL, Columns, Header, Record, column_key
 from ledger import brief
 
 MAX_ROWS_ABOVE_HEADER = 100
@@ -38,14 +30,14 @@ def numbered_rows(reader: Any, number: int = 0, line: int = 0) -> Iterator[tuple
             raise ValueError(f"{place} has {cause}") from None
 
 
-def find_header(start: str, header_of: HeaderOf) -> tuple[str, int]:
+def find_header(start: str, columns: Columns) -> tuple[str, int]:
     """The delimiter, and the number of the first row that names two of the fields, or more."""
     declared = re.match(r'"?sep=([^\r\n"])', start, re.IGNORECASE)
     ranks = {}
     for delimiter in declared[1] if declared else ",;\t|":
         reader = csv.reader(io.StringIO(start, newline=""), delimiter=delimiter)
         for number, row in enumerate(islice(reader, MAX_ROWS_ABOVE_HEADER + 1), 1):
-            named = len(header_of(tuple(cell[:100] for cell in row[:10_000])).fields)
+            named = len(columns.header(tuple(cell[:100] for cell in row[:10_000])).fields)
             # Failing that, the likeliest row, so that the error is about the right one.
             ranks[delimiter, number] = min(named, 2), any(row[1:]), -number, named, len(row)
     return max(ranks, key=ranks.__getitem__)
@@ -107,24 +99,23 @@ def body_rows(
 
 
 def csv_records(
-    text: io.TextIOWrapper, start: str, layout: Layout, header_of: HeaderOf, notes: list[str]
+    text: io.TextIOWrapper, start: str, columns: Columns, notes: list[str]
 ) -> Iterator[Record]:
     csv.field_size_limit(MAX_CELL)
-    delimiter, number = find_header(start, header_of)
+    delimiter, number = find_header(start, columns)
     lines = chain([text.readline().lstrip("\ufeff")], text)
     top = csv.reader(lines, delimiter=delimiter)  # A title may be quoted in any way it likes.
     *titles, (place, names) = islice(numbered_rows(top), number)
-    header = header_of(tuple(names))
-    require_columns(layout, place, header)
+    header = columns.header(tuple(names))
+    columns.require(place, header)
     for place, row in titles:
         check_title(place, row, header)
     rows = body_rows(lines, delimiter, number, top.line_num)
-    keys = partial(column_key, noun=layout.noun)
-    first_names = {keys(str(name)) for name in next(iter(layout.columns.values()))}
+    id_names = {column_key(str(name)) for name in columns.names["id"]}
     for place, row in without_footer(rows, len(names), notes):
         check_cells(place, row, len(names), delimiter)
-        maybe_header = max(map(len, row)) <= 100 and not first_names.isdisjoint(map(keys, row))
-        if not maybe_header or len(header_of(tuple(row)).fields) < len(header.fields):
+        maybe_header = max(map(len, row)) <= 100 and not id_names.isdisjoint(map(column_key, row))
+        if not maybe_header or len(columns.header(tuple(row)).fields) < len(header.fields):
             yield Record(place, header, row)
-        elif list(map(keys, row)) != list(map(keys, names)):  # Exports get joined.
+        elif list(map(column_key, row)) != list(map(column_key, names)):  # Exports get joined.
             raise ValueError(f"{place} is a second header, unlike the first. Import each apart")

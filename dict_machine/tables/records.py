@@ -1,97 +1,131 @@
-"""What to look for in a file, where its columns stand, and one record of it."""
+"""What help desks call their columns and statuses, and one record of an export."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from dict_machine.tables.cells import labels_in, shown_value, signs_in
+from dict_machine.tables.cells import comments_in, labels_in, shown_value, signs_in
 from ledger import brief
 
 MAX_CELL = 4_000_000  # characters
-WINDOW = 500_000  # The characters that are decoded at a time.
 
 JsonObject = dict[str, Any]
-ColumnNames = Sequence[str | re.Pattern[str]]
 
-
-class Layout(NamedTuple):
-    """What to look for in a file. Names match whatever their case, spaces and punctuation.
-
-    A pattern for a name is matched against its `column_key`.
-    """
-
-    # For each field, its column's names, the best first. One with a capital must match as written.
-    columns: Mapping[str, ColumnNames]
-    optional: Collection[str] = ()  # The fields that a file may lack.
-    noun: str = ""  # A word that may stand before any name: with "order", "Order ID" is "id".
-    # Each mark, the best first, with patterns for a column's name (or "<field>") and its value.
-    marks: Sequence[tuple[str, str, str]] = ()
-    wrappers: Collection[str] = ()  # The keys under which an API's page has its records.
-    flatten: Callable[[JsonObject], JsonObject] = dict  # From a JSON record to its columns.
-    details: Collection[str] = ()  # The fields that are no sign of a header or of a record.
-
-
-class Header(NamedTuple):
-    """Where a layout's columns stand among some names."""
-
-    names: tuple[str, ...]
-    places: dict[str, list[list[int]]]  # For each field that is there, and each of its names.
-    fields: set[str]  # Those fields, without the layout's details.
-    marks: list[tuple[str, int, re.Pattern[str]]]
-
-
-HeaderOf = Callable[[tuple[str, ...]], Header]
+ISSUE_KEYS = "issue key", "iid", "CaseNumber", "CASENUMBER"
+TICKET_NUMBERS = "ticket number", "ticket no", "ticket #", "display id"
+PLAIN_IDS = (
+    *("id", "key", "number", "issue id", "no", "#", "ticket"),
+    *("identifier", "case number", "record id"),
+)
+CHANGED, WHEN = "(updated?|modified|changed)", "(at|on|date|time)?(utc)?"  # Parts of names.
+# Each field's names, the best first. They match whatever their case, spaces and punctuation, except
+# that one with a capital must match as it is written.
+COLUMN_NAMES: dict[str, Sequence[str | re.Pattern[str]]] = {
+    "id": (*ISSUE_KEYS, *TICKET_NUMBERS, *PLAIN_IDS),  # First those that people see.
+    "subject": (
+        *("subject", "summary", "title", "short description", "ticket name"),
+        re.compile(r"title\d|systemtitle"),  # Azure Boards has a column for each level of a tree.
+    ),
+    "body": ("description text", "description", "body", "message", "content", "system description"),
+    "comments": [re.compile(r"comments?\d*")],  # A spreadsheet numbers repeated columns.
+    "status": (
+        *("status", "current status", "state", "incident state", "system state"),
+        *("hs pipeline stage", "status category"),
+    ),
+    "updated": [re.compile(f"(sys|system|hs|.*date(time)?)?(last)?{CHANGED}{WHEN}")],
+}
+YES, NO, A_DATE = "true|yes|1", "false|no|0", r"(?!000).*(\d{4}|\d[-/.]\w+[-/.]\d).*"
+OVER = "closed|solved|resolved|done|completed?|cancell?ed"
+SIGNS = [  # What a row is, by a column's name and its value. The first sign that fits decides.
+    ("not a ticket", "resulttype", "(?!ticket$).+"),
+    ("pull request", "(is)?pullrequest|typename", YES + "|{}|PullRequest"),
+    ("deleted", "<status>", "deleted|spam"),
+    ("deleted", "(is)?deleted|spam|trashed", YES),
+    ("closed", "<status>", rf"({OVER})( \(.*)?|closed\b.*|duplicate|is_closed=True"),
+    ("closed", "status", "4|5"),  # The numbers are Freshdesk's,
+    ("closed", "state", "6|7|8"),  # ServiceNow's
+    ("closed", "hspipelinestage", "4"),  # and HubSpot's.
+    ("closed", "(hs)?(is)?closed|archived", YES),
+    ("closed", "active", NO),
+    ("closed", f"archived{WHEN}", A_DATE),
+    ("open", "<status>", r"(new|(re-?)?open(ed)?|active|assigned|to ?do|pending|a?waiting)\b.*"),
+    ("open", "<status>", r".*in.progress|(on.)?hold|feedback|indeterminate|is_closed=False"),
+    ("open", "(hs)?(is)?closed", NO),
+    # These come last because a ticket that is reopened may keep its resolution, or its date.
+    ("closed", "<status>", "won.?t ?(fix|do)|invalid|rejected|declined|removed|merged|archived"),
+    ("closed", "resolution", r"(?!(unresolved|none|null|n/a|0)$)\w(?s:.*)"),
+    ("closed", f"(date|datetime)?({OVER}){WHEN}|closedate|resolutiondate", A_DATE),
+]
 
 
 @lru_cache(maxsize=10_000)
-def column_key(name: str, noun: str = "") -> str:
-    """So that "Order ID", "order_id" and, if "order" is the noun, "id" are one name."""
+def column_key(name: str, prefix: str = "ticket") -> str:
+    """So that "Ticket ID", "ticket_id" and "id" are one name."""
     key = re.sub(r"[^\w#]|_", "", name.casefold())
-    return key.removeprefix(noun) or key or name.strip()
+    return key.removeprefix(prefix) or key or name.strip()
 
 
-def header_from(layout: Layout, names: tuple[str, ...]) -> Header:
-    exact: dict[str, list[int]] = {}
-    loose: dict[str, list[int]] = {}
-    for at, name in enumerate(names):
-        exact.setdefault(name.strip(), []).append(at)
-        for key in {column_key(name), column_key(name, layout.noun)}:
-            loose.setdefault(key, []).append(at)
+class Header(NamedTuple):
+    """Where each field's columns stand among some names."""
 
-    def matching(pattern: str | re.Pattern[str]) -> list[int]:
-        return sorted({at for key in loose if re.fullmatch(pattern, key) for at in loose[key]})
-
-    def places_of(choice: str | re.Pattern[str], is_only: bool) -> list[int] | None:
-        if not isinstance(choice, str):
-            return matching(choice)
-        if is_only:  # What a person names may differ from its neighbour only in case.
-            return exact.get(choice) or loose.get(column_key(choice, layout.noun))
-        return exact.get(choice) if choice != choice.lower() else loose.get(column_key(choice))
-
-    places = {}
-    for field, choices in layout.columns.items():
-        if found := list(filter(None, (places_of(c, len(choices) == 1) for c in choices))):
-            places[field] = found
-    loose |= {f"<{field}>": [at for same in places[field] for at in same] for field in places}
-    marks = [
-        (mark, at, re.compile(value, re.IGNORECASE))
-        for mark, column, value in layout.marks
-        for at in matching(column)
-    ]
-    return Header(names, places, set(places) - set(layout.details), marks)
+    names: tuple[str, ...]
+    places: dict[str, list[list[int]]]  # For each field that is there, and each of its names.
+    fields: set[str]  # Which of id, subject and body it has: they show a header or a record.
+    signs: list[tuple[str, int, re.Pattern[str]]]
 
 
-def require_columns(layout: Layout, place: str, header: Header) -> None:
-    """Make sure of a column for each field that is not optional."""
-    for field, choices in layout.columns.items():
-        if field not in header.places and field not in layout.optional:
-            names = ", ".join(choice for choice in choices if isinstance(choice, str))
-            advice = f". Name one with --{field}-column" if len(choices) > 1 else ""
-            raise ValueError(
-                f"{place} has no {field} column ({names}), only"
-                f" {brief(header.names[:100], 500)}{advice}"
-            )
+class Columns:
+    """The columns to look for: the usual ones, and those that a person has named for a field."""
+
+    def __init__(self, named: Mapping[str, str], closed: Sequence[str]) -> None:
+        self.named = named
+        self.names = COLUMN_NAMES | {field: [name.strip()] for field, name in named.items()}
+        # An earlier import may have known a ticket by this id.
+        self.names["other id"] = COLUMN_NAMES["id"] if "id" in named else ISSUE_KEYS + PLAIN_IDS
+        self.required = ["id", "subject", *named, *(["status"] if closed else [])]
+        self.signs = [("closed", "<status>", re.escape(value.strip())) for value in closed] + SIGNS
+        self.header = lru_cache(maxsize=1000)(self._find_fields)
+
+    def _find_fields(self, names: tuple[str, ...]) -> Header:
+        exact: dict[str, list[int]] = {}
+        loose: dict[str, list[int]] = {}
+        for at, name in enumerate(names):
+            exact.setdefault(name.strip(), []).append(at)
+            for key in {column_key(name), column_key(name, "")}:
+                loose.setdefault(key, []).append(at)
+
+        def matching(pattern: str | re.Pattern[str]) -> list[int]:
+            return sorted({at for key in loose if re.fullmatch(pattern, key) for at in loose[key]})
+
+        def places_of(field: str, name: str | re.Pattern[str]) -> list[int] | None:
+            if not isinstance(name, str):
+                return matching(name)
+            if field in self.named:  # It may differ from its neighbour only in case.
+                return exact.get(name) or loose.get(column_key(name))
+            return exact.get(name) if name != name.lower() else loose.get(column_key(name, ""))
+
+        places = {}
+        for field, choices in self.names.items():
+            if found := list(filter(None, (places_of(field, name) for name in choices))):
+                places[field] = found
+        loose["<status>"] = [at for same in places.get("status", []) for at in same]
+        signs = [
+            (sign, at, re.compile(value, re.IGNORECASE))
+            for sign, column, value in self.signs
+            for at in matching(column)
+        ]
+        return Header(names, places, places.keys() & {"id", "subject", "body"}, signs)
+
+    def require(self, place: str, header: Header) -> None:
+        for field in self.required:
+            if field not in header.places:
+                names = ", ".join(name for name in self.names[field] if isinstance(name, str))
+                advice = "" if field in self.named else f". Name one with --{field}-column"
+                raise ValueError(
+                    f"{place} has no {field} column ({names}), only"
+                    f" {brief(header.names[:100], 500)}{advice}"
+                )
 
 
 class Record(NamedTuple):
@@ -99,11 +133,11 @@ class Record(NamedTuple):
     header: Header
     values: Sequence[Any]
 
-    def mark(self) -> str | None:
-        """The first of the layout's marks that it has."""
-        for mark, at, pattern in self.header.marks:
+    def sign(self) -> str | None:
+        """What it is, such as "closed", by the first of the signs that it has."""
+        for sign, at, pattern in self.header.signs:
             if any(map(pattern.fullmatch, signs_in(self.values[at]))):
-                return mark
+                return sign
         return None
 
     def positions(self, field: str) -> list[int]:
@@ -122,6 +156,13 @@ class Record(NamedTuple):
         """What a field says, where it may be a list, an object or a column that is repeated."""
         cells = [self.values[at] for at in self.positions(field)]
         return list(filter(None, labels_in(cells)))
+
+    def comments(self) -> list[str] | None:
+        """Its comments, oldest first. None if the export lacks them, or has only their count."""
+        cells = [self.values[at] for at in self.positions("comments")]
+        counts = r"\d+|\{'totalCount': '\d+'\}"
+        cells = [cell for cell in cells if not re.fullmatch(counts, str(cell))]
+        return comments_in(cells) if cells else None
 
     def text(self, field: str) -> str:
         """A field, trimmed and with plain line endings. It is empty if there is none."""

@@ -34,9 +34,8 @@ def show_rows(names: Sequence[str], rows: Sequence[JsonObject], form: str = "tex
         say_json([{name: row[name] for name in names} for row in rows])
     elif form == "csv":
         sheet = io.StringIO()
-        csv.writer(sheet).writerows(
-            [names, *([spreadsheet_cell(row[name]) for name in names] for row in rows)]
-        )
+        lines = [names, *([row[name] for name in names] for row in rows)]
+        csv.writer(sheet).writerows(map(spreadsheet_cell, line) for line in lines)
         sys.stdout.buffer.write(sheet.getvalue().encode("utf-8-sig"))  # Excel needs the mark.
     else:
         names = [name for name in names if any(cell_text(row[name], "") for row in rows)]
@@ -53,7 +52,8 @@ def show_totals(names: Sequence[str], rows: Sequence[JsonObject], unit: str, for
     counts: list[tuple[str, object, int]] = [("all", None, len(rows))] if rows else []
     for name in names:
         values, spellings = Counter[object](), dict[str, object]()
-        for value, number in Counter(row[name] for row in rows if row[name]).most_common():
+        filled = [row[name] for row in rows if row.get(name) not in (None, "")]
+        for value, number in Counter(filled).most_common():
             commonest = spellings.setdefault(" ".join(str(value).casefold().split()), value)
             values[commonest] += number
         counts += [(name, value, number) for value, number in values.most_common()]

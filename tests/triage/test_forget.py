@@ -49,7 +49,8 @@ def test_no_file_keeps_a_word_of_a_ticket_with_a_long_life(triage, lead, home, m
     assert b"SECRET" not in stored_bytes(home)
     forgotten, *rest = lead.listed()
     assert {k: v for k, v in forgotten.items() if v} == {"id": "01", "status": "forgotten"}
-    assert rest == others and sql(home, "SELECT hash FROM entries")[:-1] == hashes
+    assert [row | {"plan": None} for row in rest] == others  # No ticket has that column now.
+    assert sql(home, "SELECT hash FROM entries")[:-1] == hashes
     record, erased = bodies(home)[-1], sum("erased_by" in entry for entry in bodies(home))
     assert record["action"] == "forget_ticket" and record["by"] and len(record["erases"]) == erased
     lead("export", "-o", export := home.parent / "ledger.jsonl")

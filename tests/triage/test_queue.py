@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 import pytest
-from queue_support import SAMPLE, lead_fixture, minutes_later, queue_fixture, ticket  # noqa: F401
+from queue_support import SAMPLE, add_tickets, lead_fixture, minutes_later, queue_fixture, ticket  # noqa: F401
 from support import ERAS, KEY, TICKET, TRIAGE, bodies, command, serve, sql, verified, walk, wire
 
-from triage_agent import add_tickets, next_ticket
+from triage_agent import next_ticket
 
 
 def test_tickets_are_claimed_oldest_first(queue):
@@ -133,9 +133,10 @@ def test_a_refused_step_cannot_pose_as_an_import_or_a_claim(queue, lead):
 
 
 def test_the_body_is_cut_marked_and_not_repeated(triage):
-    add_tickets(triage.ledger, [{"id": "1", "subject": "Log", "body": "trace " * 200_000}])
+    log = "trace " * 199_999 + "Why so"
+    add_tickets(triage.ledger, [{"id": "1", "subject": "Log", "body": log}])
     for reply in triage.use(next_ticket), triage.get_session():
-        assert reply["ticket"]["body"] == ("trace " * 2000)[:8000]
+        assert reply["ticket"]["body"] == f"{log[:3996]}\n[...]\n{log[-3996:]}"
         assert "customer's words" in reply["ticket_note"] and "1,200,000" in reply["ticket_note"]
     assert "trace" not in json.dumps(walk(triage, TICKET))
 
@@ -237,12 +238,14 @@ def test_a_reset_says_that_the_ticket_stays_behind(queue, lead):
     assert lead.statuses()["01"] == "resolved"
 
 
-def test_import_skips_what_it_has_and_stores_three_fields(lead, home):
+def test_import_skips_what_it_has_and_stores_only_the_text(lead, home):
     assert lead("import", SAMPLE).startswith("12 new, 0 changed, 0 unchanged, 0 skipped.")
     more = '[{"id": "00426", "title": "Thanks for the new calendar"}, {"id": 426, "title": "new"}]'
     done = command(TRIAGE, "import", "-", "--home", home, stdin=more)
     assert done.stdout.startswith("1 new, 0 changed, 1 unchanged, 0 skipped.")
-    assert {tuple(entry["inputs"]) for entry in bodies(home)} == {("body", "id", "subject")}
+    assert {tuple(entry["inputs"]) for entry in bodies(home)} == {
+        ("body", "comments", "id", "subject")
+    }
     assert "intact: 13" in lead("verify")
 
 
@@ -277,7 +280,7 @@ def test_no_cell_runs_as_a_formula(triage, lead):
 @pytest.mark.slow
 def test_the_tool_and_the_prompt_reach_a_client(queue, home, era):
     with serve(TRIAGE, home, era) as client:
-        tool = client.ask("list_tools")["tools"][-1]
+        tool = client.ask("list_tools")["tools"][-2]
         assert (tool["name"], tool["annotations"]["destructiveHint"]) == ("next_ticket", False)
         [prompt] = client.ask("list_prompts")["prompts"]
         [message] = client.ask("get_prompt", prompt["name"])["messages"]

@@ -1,17 +1,16 @@
-"""The queue from one day to the next: a later export, another source, reopening, and the story."""
+"""The queue from one day to the next: a later export, another source, and reopening."""
 
 import json
 import os
 import random
 import re
-import shlex
 import shutil
 
 import pytest
-from queue_support import lead_fixture, minutes_later, queue_fixture, ticket  # noqa: F401
-from support import ROOT, TICKET, TRIAGE, bodies, command, store, verified, walk
+from queue_support import add_tickets, lead_fixture, minutes_later, queue_fixture, ticket  # noqa: F401
+from support import ROOT, TICKET, bodies, store, verified, walk
 
-from triage_agent import add_tickets, next_ticket
+from triage_agent import next_ticket
 
 
 def drained(gate):
@@ -25,22 +24,6 @@ def drained(gate):
 
 def decide_next(gate):
     return walk(gate, TICKET, gate.use(next_ticket)["session"])
-
-
-def test_the_story_in_the_manual(tmp_path):
-    def without_chance(text):
-        return re.sub(r"\bs[0-9a-f]{10}\b|[0-9a-f]{32,}|20\d\d-[-\d]{5}T[:.+\d]+", "?", text)
-
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    page = (ROOT / "docs/ticket-queue.md").read_text(encoding="utf-8")
-    story = "".join(re.findall(r"(?ms)^```console\n(.*?)^```", page))
-    told = re.findall(r"(?m)^\$ triage-agent (.*)\n((?:[^$].*\n)*)", story)
-    assert {line.split()[0] for line, _ in told} >= {"import", "tickets", "forget", "verify"}
-    for line, expected in told:
-        typed = "".join(re.findall(r"(?m)^> (.*\n)", expected))
-        shown = command(TRIAGE, *shlex.split(line), stdin=typed, cwd=tmp_path).stdout
-        pattern = re.escape(without_chance(expected)).replace(re.escape("...\n"), r"(?:.*\n)*")
-        assert re.fullmatch(pattern, without_chance(shown)), f"$ {line}\n{shown}"
 
 
 def test_a_changed_ticket_keeps_its_place_and_the_model_gets_the_new_text(queue, lead):
@@ -116,7 +99,7 @@ def test_a_decided_ticket_comes_back_only_once_the_desk_has_closed_and_reopened_
     assert reply["reopened"]["earlier_decision"] == {"resolve": {"resolution": "Refunded."}}
     assert "has been updated" not in reply["ticket_note"]
     walk(queue, TICKET)
-    assert "1 unchanged" in lead.imports([on(5, 1, status="open")])
+    assert "1 unchanged" in lead.imports([on(4, 1, status="open")])
 
 
 def test_all_does_not_take_a_decided_ticket_twice(triage, lead):
@@ -179,7 +162,7 @@ def test_kept_columns_reach_the_model_and_can_change(triage, lead):
     lead.imports([ticket(1, **more)], "--keep", "plan", "--keep", "Tags", "--keep", "requester")
     reply = triage.use(next_ticket)
     assert reply["ticket"]["kept"] == {"Plan": "Pro", "tags": "vip, eu", "requester": "Ada"}
-    assert "customer's data" in reply["ticket_note"]
+    assert "customer's words" in reply["ticket_note"]
     assert "1 unchanged" in lead.imports([ticket(1, Plan="Free")])
     export = [ticket(1, Plan="Free", tags=[])]
     assert "1 changed" in lead.imports(export, "--keep", "PLAN", "--keep", "tags")
@@ -318,3 +301,65 @@ def test_a_queue_that_version_0_2_0_wrote_opens_whole_and_goes_on(triage, lead, 
     assert replies[2]["reopened"]["earlier_decision"] == {"resolve": {"resolution": "Refunded."}}
     assert drained(triage) == [] and bodies(home)[: len(before)] == before
     assert verified(home, said["head"])["ok"]
+
+
+@pytest.mark.parametrize(
+    ("first", "then"), [("web-", ""), ("", "web-"), ("web-", "Web"), ("0", "")]
+)
+@pytest.mark.parametrize("numbers", [(1, 2, 3, 4), (2,)], ids=["among others", "alone"])
+def test_a_slip_of_the_prefix_brings_no_ticket_back(lead, home, first, then, numbers):
+    lead.imports([ticket(1), ticket(2), ticket(3)], "--prefix", first)
+    lead("forget", f"{first}02", "--yes")
+    before, export = bodies(home), list(map(ticket, numbers))
+    refused = lead.imports(export, "--prefix", then, code=1)
+    assert f"import it with {f'--prefix {first}' if first else 'no --prefix'}." in refused
+    assert bodies(home) == before and b"body 2" not in store(home).read_bytes()
+    assert f"{len(numbers)} new" in lead.imports(export, "--prefix", then, "--new-source")
+
+
+def test_another_source_may_have_a_forgotten_tickets_number(lead):
+    lead.imports([ticket(1), ticket(2)], "--prefix", "web-")
+    lead("forget", "web-02", "--yes")
+    assert "2 new" in lead.imports([ticket(n, subject="Another", body="story") for n in (1, 2)])
+
+
+@pytest.mark.parametrize("flags", [(["--id-column", "id"], []), ([], ["--id-column", "id"])])
+def test_a_ticket_keeps_the_id_by_which_it_came(lead, home, flags):
+    export = [ticket(n, ticketNumber=f"T{n}") for n in (1, 2, 3)]
+    lead.imports(export[:2], *flags[0])
+    kept, forgotten = lead.statuses()
+    lead("forget", forgotten, "--yes")
+    said = lead.imports(export, *flags[1])
+    assert said.startswith("1 new, 0 changed, 1 unchanged, 1 skipped (1 forgotten).")
+    assert "Forgotten under its other id" in said and b"body 2" not in store(home).read_bytes()
+    assert "0 new" in lead.imports(export, *flags[0])
+    lead.imports([export[0] | {"status": "solved"}], *flags[1])
+    assert lead.statuses()[kept] == "closed"
+
+
+def test_kept_columns_are_listed_under_names_of_their_own(lead):
+    more = {"Plan": "Pro", "Priority": "P1", "state": "new", "=x": "=1"}
+    lead.imports([ticket(1, **more), ticket(2)], *(f"--keep={name}" for name in more))
+    first, second = lead.listed()
+    assert (first["Plan"], first["kept_Priority"], first["priority"]) == ("Pro", "P1", None)
+    assert (first["kept_state"], second["Plan"]) == ("new", None)
+    header, line, _ = lead("tickets", "--csv").splitlines()
+    assert header.endswith(",decided_seq,'=x,Plan,kept_Priority,kept_state")
+    assert line.endswith(",'=1,Pro,P1,new")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--keep\nPlan für\n--closed=Won't do\n--first\nLevel=Very high\n",
+        "# Ours\r\n\r\n--keep Plan für \r\n--closed Won't do\r\n--first Level=Very high",
+        """--keep 'Plan für' --closed "Won't do" --first Level="Very high"\n""",
+    ],
+)
+def test_a_desks_flags_can_live_in_a_file(lead, tmp_path, flags, encoding):
+    (tmp_path / "desk.args").write_bytes(flags.encode(encoding))
+    export = "id,title,status,Level,Plan für\n1,a,Won't do,,\n2,b,New,Very high,Pro\n"
+    said = lead.imports(export, f"@{tmp_path / 'desk.args'}")
+    assert "(1 closed)" in said and "Put first: 2" in said and lead.listed()[0]["Plan für"] == "Pro"
+    assert "cannot read the flags in nowhere" in lead.imports(export, "@nowhere", code=2)

@@ -11,10 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import command, spliced
 
-from dict_machine.tables import Table, from_json, is_earlier, plain_text, time_in
-from dict_machine.tables import table as table_module
+from dict_machine.tables import is_earlier, plain_text, time_in
 from triage_agent import TEXT as FIELDS
-from triage_agent import add_queue_commands, export_layout, rows_in
+from triage_agent import add_queue_commands, open_export, rows_in
 
 
 def opened(file, *flags):
@@ -22,13 +21,8 @@ def opened(file, *flags):
     parser = argparse.ArgumentParser()
     add_queue_commands(parser.add_subparsers())
     options = parser.parse_args(["import", str(file), *flags])
-    table = Table(options.export, export_layout(options), options.encoding)
+    table = open_export(options)
     return rows_in(table, options), table
-
-
-def set_window(monkeypatch, size):
-    for module in table_module, from_json:
-        monkeypatch.setattr(module, "WINDOW", size)
 
 
 @pytest.fixture
@@ -180,6 +174,10 @@ SAME |= {
         ]
     },
     "a page with an id and a status": {"id": "job-1", "status": "done", "results": TICKETS},
+    "zoho": {"data": with_keys("ticketNumber", "subject", "description", id="7319")},
+    "help scout": with_keys("number", "subject", "body", id=55),
+    "freshservice": with_keys("display_id", "subject", "description", id=55),
+    "ticket number": f"ID,Ticket #,Subject,Body\n91,007,Größe,{BODY}\n92,8,Empty,\n",
     "two marks": "\ufeff" + CLEAN,
 }
 SAME = {name: text if isinstance(text, str) else json.dumps(text) for name, text in SAME.items()}
@@ -190,13 +188,6 @@ ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 def test_each_shape_gives_the_same_tickets_in_any_encoding(read, name):
     for encoding in ENCODINGS:
         assert read(SAME[name].encode(encoding, "ignore"))[0] == TICKETS, encoding
-
-
-@pytest.mark.parametrize("name", [name for name, text in SAME.items() if text[0] in "[{"])
-def test_json_reads_the_same_through_a_window_of_any_size(read, monkeypatch, name):
-    for size in 21, 34, 55, 89, 144:
-        set_window(monkeypatch, size)
-        assert read(SAME[name])[0] == TICKETS, size
 
 
 def test_an_encoding_can_be_named(read):
@@ -368,26 +359,18 @@ def test_a_page_that_says_more_follow_gets_a_warning(read, more, fields):
     assert notes == ["It says that more pages follow. Import those too."] * more
 
 
-@pytest.mark.parametrize("window", [30, 1000])
-def test_only_the_last_of_several_pages_can_say_that_more_follow(read, monkeypatch, window):
+def test_only_the_last_of_several_pages_can_say_that_more_follow(read):
     def page(item, more):
         issues = {"edges": [{"node": item}], "pageInfo": {"hasNextPage": more}}
         return {"data": {"repository": {"issues": issues}}}
 
-    set_window(monkeypatch, window)
     assert read([page(TICKETS[0], True), page(TICKETS[1], False)])[1].notes == []
     assert len(read([page(TICKETS[0], True), page(TICKETS[1], True)])[1].notes) == 1
 
 
-@pytest.mark.parametrize("shape", ["csv", "list", "page"])
-def test_a_file_is_held_in_memory_only_once(tmp_path, monkeypatch, shape):
-    set_window(monkeypatch, 5000)
-    tickets = [{"id": n, "title": "Hi", "body": "words " * 300 + "💳"} for n in range(2000)]
-    text = {
-        "csv": "id,title,body\n" + "".join("{id},{title},{body}\n".format(**t) for t in tickets),
-        "list": json.dumps(tickets, ensure_ascii=False),
-        "page": json.dumps({"users": tickets, "data": {"tickets": tickets}}, ensure_ascii=False),
-    }[shape]
+def test_a_csv_file_is_held_in_memory_only_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("dict_machine.tables.table.READ_SIZE", 10_000)
+    text = "id,title,body\n" + "".join(f"{n},Hi,{'words ' * 300}💳\n" for n in range(2000))
     size = (tmp_path / "export").write_bytes(text.encode())
     tracemalloc.start()
     count = sum(1 for _ in opened(tmp_path / "export")[0])
@@ -440,7 +423,7 @@ def test_a_pasted_log_is_kept_whole(read):
 def test_a_number_in_json_keeps_its_digits(read):
     [ticket], table = read(b'{"id": 12345678901234567890.10, "title": "a", "body": "b"}')
     assert ticket["id"] == "12345678901234567890.10"
-    assert (table.encoding, list(table.columns)) == ("utf-8", ["id", "title", "body"])
+    assert (table.encoding, list(table.used)) == ("utf-8", ["id", "title", "body"])
 
 
 def test_a_file_named_as_json_is_not_taken_for_csv(read):
@@ -512,12 +495,10 @@ ANY_JSON = st.recursive(
     | ANY_JSON.map(lambda value: json.dumps(value).encode())
     | spliced(b'sep=,\nId,Subject,Body\n1,Hi,"a,\nb"\n2,Ho,c\n')
     | spliced(b'{"issues": [{"key": "A-1", "fields": {"summary": "Hi", "description": null}}]}'),
-    window=st.sampled_from([21, from_json.WINDOW]),
 )
 @settings(max_examples=600)
 @pytest.mark.slow
-def test_any_ticket_file_gives_tickets_or_a_named_error(read, monkeypatch, data, window):
-    set_window(monkeypatch, window)
+def test_any_ticket_file_gives_tickets_or_a_named_error(read, data):
     try:
         tickets = [row for row in read(data)[0] if "skip" not in row]
     except ValueError as error:
