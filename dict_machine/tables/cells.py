@@ -91,7 +91,7 @@ def comments_in(value: Any) -> list[str]:
         return comments_in(inner)
     time = first_of(value, "created", "createdAt", "created_at")
     author = first_of(value, "author", "user", "author_id")
-    text = first_of(value, "body", "text", "content")
+    text = first_of(value, "body", "body_text", "text", "content", "message", "comment", "notes")
     parts = ["".join(labels_in(part)) for part in (time, author, text)]
     return [";".join(parts)] if text else []
 
