@@ -111,7 +111,7 @@ def step(db: sqlite3.Connection, action: str, inputs: Json, session: str) -> Jso
 async def list_tools(context: Any, request: Any) -> types.ListToolsResult:
     arguments = {
         "action": {"type": "string", "enum": [name for name in GRAPH if name != "[start]"]},
-        "inputs": {"type": "object", "description": f"What each action needs: {INPUTS}"},
+        "inputs": {"type": "object", "description": f"By action: {json.dumps(INPUTS)}"},
         "session": {"type": "string", "description": "From the last reply; omit for a new order"},
     }
     schema = {"type": "object", "properties": arguments, "required": ["action"]}
@@ -140,7 +140,7 @@ async def call_tool(context: Any, request: types.CallToolRequestParams) -> types
 
 async def main() -> None:
     if sys.stdin.isatty():
-        print("Waiting for JSON from an MCP client. Ctrl-D ends the input.", file=sys.stderr)
+        sys.exit("A client starts this server, and sends it JSON. Try the workshop's client.py.")
     server = Server("tiny-agent", on_list_tools=list_tools, on_call_tool=call_tool)
     async with stdio_server() as (reader, writer):
         await server.run(reader, writer, server.create_initialization_options())

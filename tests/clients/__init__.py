@@ -2,7 +2,7 @@
 
     npm install --prefix tests/clients && npm install --prefix tests/node && pytest -m clients
 
-It needs Node.js 20, git and tmux, and for the workshop's test what inspector.py says.
+It needs Node.js 20, git and tmux.
 COFFEE_TEST_CLIENTS names another folder with such an install.
 Each client gets a new home, an empty project, an environment built from nothing, a dummy key, and
 a proxy that refuses every host. A test takes each in turn:

@@ -1,22 +1,20 @@
 """Each exercise of the workshop, alone in a new folder, and then the teacher's answer to it."""
 
-import inspect
+import os
 import re
 import shutil
-from contextlib import closing, contextmanager
+import subprocess
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 from commands.test_docs import Shell, blocks_in, check_transcript, follow, posix_only
-from support import COFFEE, ROOT, command
-
-from dict_machine import rules
-from dict_machine.gate import Gate
-
-pytestmark = posix_only
+from support import COFFEE, ROOT, environment
+from web.page_support import web
 
 STARTERS, TINY = ROOT / "examples/workshop", ROOT / "examples/tiny_agent.py"
 PAGE = (ROOT / "docs/workshop.md").read_text(encoding="utf-8")
 NOTES = (STARTERS / "README.md").read_text(encoding="utf-8")
+RECEIPT = r"\b\d+:[0-9a-f]{32}\b"
 
 
 def numbered(text, heading):
@@ -27,74 +25,164 @@ def numbered(text, heading):
 
 SET_UP, EXERCISES = numbered(PAGE, r"(?m)^### (\d+)\. ")
 _, ANSWERS = numbered(NOTES, r"(?m)^\*\*(\d+)\.\*\*")
-# tests/clients runs the exercise that needs the Inspector, and one exercise is only reading.
-RUN_HERE = [n for n, text in EXERCISES.items() if "\n$ " in text and "$ mcp-inspector" not in text]
+_, FIRST_HOUR = numbered(PAGE.partition("## The second hour")[0], r"(?m)^### (\d+)\. ")
+TYPED = [number for number, text in EXERCISES.items() if "\n$ " in text]
+
+
+class Cmd:
+    """Windows has no pseudo-terminal, so there each line goes to cmd, with its answers piped in."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def run(self, line, answers):
+        if line.startswith("cd "):
+            self.folder /= line.removeprefix("cd ")
+            return "", 0
+        env = environment(PYTHONUTF8="0", PYTHONUNBUFFERED="1")
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
+        typed = "".join(answers)
+        done = subprocess.run(
+            line, shell=True, cwd=self.folder, env=env, input=typed, timeout=300, **pipes
+        )
+        first, *replies = re.split("(?m)^> ", done.stdout)
+        echoed = zip(answers, replies, strict=True)  # As a terminal would show them.
+        return first + "".join(f"> {a}{r.removeprefix(a)}" for a, r in echoed), done.returncode
+
+    def close(self):
+        pass
+
+
+class Student:
+    """One who has an environment of their own, and so leaves out `uv run`."""
+
+    def __init__(self, shell, folder, stack):
+        self.shell, self.folder, self.stack = shell, folder, stack
+        self.receipt = self.site = None
+        self.tab = ""
+
+    def run(self, line, answers):
+        line = re.sub(RECEIPT, str(self.receipt), line.removeprefix("uv run "))
+        shown, code = self.shell.run(line, answers)
+        self.receipt = next(iter(re.findall(RECEIPT, shown)), self.receipt)
+        has_crashed = shown.endswith("the power fails.\n")
+        return shown, code - has_crashed
+
+    def follow(self, text):
+        """Do what the blocks say, and what the sentences say of the web page, in their order."""
+        block, on_page = (
+            r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```',
+            r"(tab|shows|press)\s\*\*(.+?)\*\*",
+        )
+        for language, title, body, verb, words in re.findall(f"(?ms){block}|{on_page}", text):
+            if title == "second terminal":
+                self.open_page(body)
+            elif language:
+                follow([(language, title, body)], self, self.folder)
+            elif verb == "tab":
+                self.tab = re.search(rf'href="\./(\w*)"[^>]*>{words}<', self.site.get().html)[1]
+            elif verb == "shows":
+                assert words in self.site.get(self.tab).text
+            else:
+                page = self.site.get(self.tab)
+                choice = re.search(rf'value="(\w+)"[^>]*>{words}</button>', page.html)[1]
+                assert self.site.post(page.form(choice)).status == 303
+
+    def open_page(self, transcript):
+        line = r"\$ uv run (?:coffee-agent|python (\S+)) web --home (\w+)\nOpen (\S+)\.\.\.\n"
+        file, home, link = re.fullmatch(line, transcript).groups()
+        agent = self.folder / file if file else COFFEE
+        self.site = self.stack.enter_context(web(agent, self.folder / home)).enter()
+        assert self.site.link.startswith(link)
 
 
 @contextmanager
-def student(clone, env=None):
-    """The shell of a student who has done the set-up."""
+def student(clone):
+    """A student who has done the set-up."""
     shutil.copytree(ROOT / "examples", clone / "examples")
-    with closing(Shell(clone, env)) as shell:
-        follow(blocks_in(SET_UP), shell, clone)
-        yield shell
+    with closing((Cmd if os.name == "nt" else Shell)(clone)) as shell, ExitStack() as stack:
+        ready = Student(shell, clone / "workshop", stack)
+        ready.follow(SET_UP)
+        yield ready
+
+
+def take_exercise(clone, number):
+    with student(clone) as ready:
+        ready.follow(EXERCISES[number] + ANSWERS.get(number, ""))
+    assert {path.name for path in clone.iterdir()} == {"examples", "workshop"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", RUN_HERE)
-def test_an_exercise_needs_only_the_set_up(tmp_path, number):
-    with student(tmp_path) as shell:
-        follow(blocks_in(EXERCISES[number] + ANSWERS.get(number, "")), shell, tmp_path / "workshop")
-    assert {path.name for path in tmp_path.iterdir()} == {"examples", "workshop"}
+@pytest.mark.parametrize("number", [number for number in TYPED if number in FIRST_HOUR])
+def test_an_exercise_of_the_first_hour(tmp_path, number):
+    take_exercise(tmp_path, number)
+
+
+@posix_only
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [number for number in TYPED if number not in FIRST_HOUR])
+def test_an_exercise_of_the_second_hour(tmp_path, number):
+    take_exercise(tmp_path, number)
 
 
 def test_each_question_has_an_answer_and_each_edit_names_its_file():
-    assert [2, *range(4, 15)] == RUN_HERE
+    assert set(EXERCISES) - set(TYPED) == {4}  # That one is only reading.
     assert set(ANSWERS) == {n for n, text in EXERCISES.items() if re.search(r"\*\*(Q|Try)", text)}
     for text in *EXERCISES.values(), *ANSWERS.values():
-        assert all(f"`{name}`" in text for _, name, _ in blocks_in(text) if name)
+        assert all(f"`{name}`" in text for kind, name, _ in blocks_in(text) if kind == "diff")
+
+
+def test_no_command_needs_a_particular_shell():
+    for line in re.findall(r"(?m)^\$ (.*)", PAGE + NOTES):
+        assert re.fullmatch(r"cd \w+|uv run (python|coffee-agent) [\w ./:-]+", line)
 
 
 def test_the_code_that_students_are_sent_to_is_there():
     tiny = TINY.read_text()
-    assert all(f"# {part}." in tiny for part in re.findall(r"\| (\d\. [\w ]+) \|", EXERCISES[3]))
+    assert all(f"# {part}." in tiny for part in re.findall(r"\| (\d\. [\w ]+) \|", EXERCISES[4]))
     assert "if action not in allowed:" in tiny
-    step = inspect.getsource(Gate.step)
-    assert "with self._writing()" in step and "check_step(" in step
-    assert "check_edge(" in inspect.getsource(rules.check_step)
 
 
-def test_the_picture_shows_the_real_graph():
-    [(_, _, picture)] = blocks_in(EXERCISES[3])
-    drawn = command(COFFEE, "render", "--mermaid").stdout
-    edges = re.findall(r"\S+ --> \w+", picture)
-    assert edges and edges == re.findall(r"\S+ --> \w+", drawn)
+def test_the_set_up_puts_back_what_is_missing_and_keeps_edits(tmp_path):
+    with student(tmp_path) as ready:
+        (ready.folder / "graph/tiny_agent.py").write_text("mine")
+        shutil.rmtree(ready.folder / "crash")
+        ready.run("python ../examples/workshop/start.py", [])
+    assert (ready.folder / "graph/tiny_agent.py").read_text() == "mine"
+    assert (ready.folder / "crash/card.py").exists()
 
 
 @pytest.mark.slow
-def test_a_student_who_strays_is_told_what_is_wrong_and_can_go_on(tmp_path):
+def test_the_client_reads_a_step_as_play_does_and_begins_a_new_order(tmp_path):
     transcript = """\
 $ python client.py tiny_agent.py
 ...
-> take_order latte
-  Write each input as name=value, with quotes round any spaces.
-> take_order item="flat white
-  No closing quotation.
-> fulfill
-  error: "'fulfill' is not allowed after [start]."
+> take_order
 ...
-> new
+  error: "'take_order' takes exactly these inputs: ['item']."
 ...
 > take_order item="flat white"
+...
   state: {"modifiers": [], "total": 5, "item": "flat white"}
 ...
+> cancel now
+...
+  error: "'cancel' takes exactly these inputs: []."
+...
+> cancel
+...
+> take_order Ann's usual
+...
+  state: {"modifiers": [], "total": 5, "item": "Ann's usual"}
+...
+> quit
 $ python forge.py tiny_agent.sqlite3
 ...
 $ coffee-agent verify tiny_agent.sqlite3
 FAILED: seq 2 was edited: it does not match its hash
 """
-    with student(tmp_path) as shell:
-        check_transcript(transcript, shell)
+    with student(tmp_path) as ready:
+        check_transcript(transcript, ready)
 
 
 @pytest.mark.slow
@@ -103,12 +191,12 @@ FAILED: seq 2 was edited: it does not match its hash
     [
         ("print('Hello')", "Hello\n"),
         ("return (", "The server ended without answering."),
-        ("1 / 0", "error: "),
+        ("1 / 0", "The server failed: "),
     ],
 )
 def test_the_client_outlives_a_students_edit(tmp_path, edit, shown):
     first = '    if action == "take_order":'
     (tmp_path / "mine.py").write_text(TINY.read_text().replace(first, f"    {edit}\n{first}"))
-    with student(tmp_path) as shell:
-        text, code = shell.run("python client.py ../mine.py", ["take_order item=tea\n", "quit\n"])
+    with student(tmp_path) as ready:
+        text, code = ready.run("python client.py ../mine.py", ["take_order tea\n", "quit\n"])
     assert shown in text and text.endswith("> quit\n") and code == 0
