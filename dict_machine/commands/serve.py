@@ -18,7 +18,7 @@ from dict_machine.commands.options import (
 from dict_machine.serving.describe import GATE_TOOLS, Agent
 from dict_machine.serving.handlers import Handlers, Settings
 from dict_machine.serving.server import WorkflowHandlers
-from dict_machine.serving.tokens import Names, make_token, named_tokens, shared_token
+from dict_machine.serving.tokens import Tokens, find_tokens
 from dict_machine.serving.transports import Address, Workers, serve_http, serve_stdio
 from ledger import CommandError, Ledger, Options, warn
 
@@ -46,31 +46,16 @@ def check_serve_options(agent: Agent, options: Options) -> None:
             raise CommandError(f"The action '{action}' cannot be a tool: one has that name.")
 
 
-def tokens_for(
-    agent: Agent, ledger: Ledger, options: Options
-) -> tuple[Callable[[], Names], str, str]:
-    """How to read the tokens, where they are, and how a shell can get at one."""
-    setting = agent.machine.setting("TOKEN")
-    if options.tokens:
-        where = f"Each caller has a token of its own in {options.tokens}, and sets {setting} to it."
-        return partial(named_tokens, options.tokens), where, f"${setting}"
-    if token := os.environ.get(setting, "").strip():
-        return lambda: {token.encode(): None}, f"Its token is in {setting}.", f"${setting}"
-    file = ledger.path.with_name("token")
-    make_token(file)
-    return (
-        partial(shared_token, file),
-        f"Its token is in {file}.",
-        f"$(cat {shlex.quote(str(file))})",
-    )
-
-
-def say_how_to_connect(agent: Agent, where: str, token: str, url: str) -> None:
-    name, setting = agent.machine.name, agent.machine.setting("TOKEN")
-    header = f' --header "Authorization: Bearer {token}"' if token else ""
+def say_how_to_connect(agent: Agent, tokens: Tokens | None, url: str) -> None:
+    name, variable = agent.machine.name, agent.machine.setting("TOKEN")
+    where, header = "It takes no token, so any local program can use it.", ""
     codex = f"codex mcp add {name} --url {url}"
-    if token:  # Codex reads the variable each time that it starts.
-        codex = f'export {setting}="{token}"; {codex} --bearer-token-env-var {setting}'
+    if tokens:
+        where, header = tokens.where, f' --header "Authorization: Bearer {tokens.in_a_shell}"'
+        # Codex reads the variable each time that it starts.
+        codex = (
+            f'export {variable}="{tokens.in_a_shell}"; {codex} --bearer-token-env-var {variable}'
+        )
     warn(f"{where} To connect a client:")
     warn(f"  claude mcp add --transport http {name} {url}{header}")
     warn(f"  gemini mcp add --transport http {name} {url}{header}")
@@ -89,6 +74,12 @@ def port_option(text: str) -> int:
     if not (re.fullmatch("[0-9]{1,5}", text) and int(text) < 2**16):
         raise argparse.ArgumentTypeError("expected a port from 0 to 65535")
     return int(text)
+
+
+def seconds_option(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", text):
+        raise argparse.ArgumentTypeError("expected a number of seconds, such as 50")
+    return float(text)
 
 
 def command_option(text: str) -> list[str]:
@@ -125,6 +116,13 @@ def add_serve_options(serve: argparse.ArgumentParser) -> None:
         metavar="COMMAND",
         help="run this for each new request and doubt, which it gets as JSON on standard input",
     )
+    add(
+        "--wait",
+        type=seconds_option,
+        default=0,
+        metavar="SECONDS",
+        help="keep a call open this long for a person to approve it, and do not ask in the client",
+    )
     add("--strict-errors", action="store_true", help="set isError on any refusal")
     add("--tool-per-action", action="store_true", help="in place of the step tool")
     add("--no-ask", dest="ask", action="store_false", help="never ask for approval in the client")
@@ -141,11 +139,10 @@ def serve_command(
     check_serve_options(agent, options)
     need_sdk()
     on_stdio = options.transport == "stdio"
-    read_names, where, token = None, "It takes no token, so any local program can use it.", ""
+    tokens = None
     if not (on_stdio or options.no_token):
-        read_names, where, token = tokens_for(agent, ledger, options)
-        if not read_names():
-            raise CommandError(f"{options.tokens} has no line of NAME TOKEN.")
+        variable = agent.machine.setting("TOKEN")
+        tokens = find_tokens(options.tokens, variable, ledger.path.with_name("token"))
     if on_stdio and os.isatty(0):
         say_what_stdio_waits_for(agent, ledger)
     settings = Settings(
@@ -155,6 +152,7 @@ def serve_command(
         options.ask,
         options.on_wait,
         partial(typed_command, agent, ledger),
+        options.wait,
     )
     with closing(Workers(in_order=on_stdio)) as workers:
         handlers = make_handlers(agent, ledger, settings, workers)
@@ -163,8 +161,9 @@ def serve_command(
             serve_stdio(server, workers)
             return
         address = Address(options.host, options.port, options.allow_host)
-        on_listening = partial(say_how_to_connect, agent, where, token)
-        serve_http(server, workers, address, read_names, handlers.sends_progress, on_listening)
+        streams = handlers.sends_progress or options.wait > 0
+        on_listening = partial(say_how_to_connect, agent, tokens)
+        serve_http(server, workers, address, tokens, streams, on_listening)
 
 
 # ---- config --------------------------------------------------------------------------------------

@@ -6,6 +6,7 @@ The SDK is slow to import, so it is imported only where it is used.
 
 import gc
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -33,6 +34,7 @@ MAX_CONNECTIONS = 100_000  # whose current session is remembered
 MAX_QUESTIONS = 100  # that have been put to a client, and not answered
 BRIEF_WAIT_SECONDS = 0.005  # for which the event loop may stand still, and hear no cancellation
 FIRST_PROGRESS_SECONDS = 0.1  # and then each second
+DECISION_POLL_SECONDS = 0.25  # between looks at a request for which a call is waiting
 # With Python's default, a busy server spends a tenth of its time sweeping for garbage.
 OBJECTS_BETWEEN_SWEEPS = 20_000
 
@@ -46,6 +48,7 @@ class Settings(NamedTuple):
     may_ask: bool  # Whether to put a request for approval to the client's user.
     on_wait: Sequence[str] = ()  # The command that tells a person of a request or a doubt.
     typed_command: Callable[[str], str] = str  # A command's words, as a person must type them.
+    wait_seconds: float = 0  # For which a call stays open while its request waits for a person.
 
 
 class ToolCall(NamedTuple):
@@ -59,6 +62,16 @@ def question_about(seq: int, gate: Gate) -> str | None:
     except (Refusal, LedgerError):  # Somebody was quicker, or the next call will say what is wrong.
         return None
     return question_for(gate.caller.client, request, session.state)
+
+
+def is_undecided(seq: int, gate: Gate) -> bool:
+    try:
+        check_decidable(gate.machine, gate.ledger, seq, approves=True)
+    except Refusal:
+        return False
+    except LedgerError:  # The store may only be busy.
+        pass
+    return True
 
 
 def remember(table: dict[str, Any], key: str, value: Any, most: int) -> None:
@@ -95,7 +108,7 @@ def progress_reports(context: Any, subject: str) -> Iterator[None]:
     async def report() -> None:
         await asyncio.sleep(FIRST_PROGRESS_SECONDS)
         for seconds in count():
-            await context.session.report_progress(seconds, message=f"{subject}: {seconds} s")
+            await context.session.report_progress(seconds + 1, message=f"{subject}: {seconds} s")
             await asyncio.sleep(1)
 
     reporting = asyncio.create_task(report())
@@ -159,8 +172,12 @@ class Handlers(ABC):
         if params.request_state is not None:  # From 2026-07-28, an answer comes as a second call.
             return self.tool_result(await self.answered(context, caller, call, params))
         reply = await self.try_call(context, caller, call, None)
-        if reply.get("error") == "awaiting_approval" and self.can_ask(context, call):
-            return await self.ask(context, caller, call, reply)
+        if reply.get("error") == "awaiting_approval" and self.is_step(call):
+            # Never both: a dialog would hold the call up after a person has approved it elsewhere.
+            if self.settings.wait_seconds:
+                reply = await self.wait_for_decision(context, caller, call, reply)
+            elif self.can_ask(context):
+                return await self.ask(context, caller, call, reply)
         return self.tool_result(reply)
 
     def caller_of(self, context: Any) -> Caller:
@@ -236,15 +253,47 @@ class Handlers(ABC):
         self.notices.after(reply)
         return reply
 
+    # ---- Waiting for a person who decides elsewhere ----------------------------------------------
+
+    async def wait_for_decision(
+        self, context: Any, caller: Caller, call: ToolCall, waiting: Reply
+    ) -> Reply:
+        """Try the call again once its request no longer waits. Until then, hold no thread."""
+        import asyncio
+
+        seq, limit = waiting["approval"], self.settings.wait_seconds
+        look = partial(self.run_on_own_connection, caller, partial(is_undecided, seq))
+        began, reported = time.monotonic(), -1
+        with self.workers.answering():
+            while (waited := time.monotonic() - began) < limit:
+                if int(waited) > reported:
+                    reported = int(waited)
+                    message = f"Request {seq} waits for a person: {reported} s of {limit:g}"
+                    # Progress must rise, so it stays below 1, where that of the action begins.
+                    await context.session.report_progress(waited / limit, message=message)
+                await asyncio.sleep(min(DECISION_POLL_SECONDS, limit - waited))
+                is_decided = not await asyncio.to_thread(look)
+                if await self.client_has_gone(context):
+                    break
+                if is_decided:
+                    return await self.try_call(context, caller, call, waiting)
+        return waiting
+
+    async def client_has_gone(self, context: Any) -> bool:
+        """The SDK cancels a call for neither of these reasons."""
+        if self.workers.is_stopping:
+            return True
+        return not self.settings.on_stdio and await context.request.is_disconnected()
+
     # ---- Asking the client's user for an approval ------------------------------------------------
 
-    def can_ask(self, context: Any, call: ToolCall) -> bool:
+    def can_ask(self, context: Any) -> bool:
         """Over HTTP we never do: the caller holds the only credential, and could answer itself."""
         from mcp.types import ClientCapabilities
 
         forms = ClientCapabilities.model_validate({"elicitation": {"form": {}}})
         wanted = self.settings.on_stdio and self.settings.may_ask
-        return wanted and self.is_step(call) and context.session.check_client_capability(forms)
+        return wanted and context.session.check_client_capability(forms)
 
     async def ask(self, context: Any, caller: Caller, call: ToolCall, waiting: Reply) -> Any:
         from mcp import MCPError

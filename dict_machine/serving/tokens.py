@@ -4,11 +4,12 @@ import hmac
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ledger import CommandError, create_private, warn
 
@@ -17,6 +18,32 @@ MAX_TOKEN_FILE_BYTES = 1_000_000
 CALLERS_NAME = "coffee_agents.caller"  # Where a request's ASGI scope has it.
 
 Names = dict[bytes, str | None]  # The caller that has each token. A shared token has no name.
+
+
+class Tokens(NamedTuple):
+    read: Callable[[], Names]  # Every token that it gives has passed check_token.
+    where: str  # A sentence that tells the operator where they are.
+    in_a_shell: str  # What a shell expands to one.
+
+
+def find_tokens(callers_file: Path | None, variable: str, own_file: Path) -> Tokens:
+    """From the file of named callers; or else the variable; or else a file that we make."""
+    if callers_file:
+        where = f"Each caller has a token of its own in {callers_file}, and sets {variable} to it."
+        tokens = Tokens(lambda: named_tokens(callers_file), where, f"${variable}")
+    elif text := os.environ.get(variable):
+        where = f"Its token is in {variable}."
+        tokens = Tokens(lambda: {check_token(text, variable): None}, where, f"${variable}")
+    else:
+        make_token(own_file)
+        tokens = Tokens(
+            lambda: {check_token(private_text(own_file), str(own_file)): None},
+            f"Its token is in {own_file}.",
+            f"$(cat {shlex.quote(str(own_file))})",
+        )
+    if not tokens.read():  # This also stops a server with a bad token from starting.
+        raise CommandError(f"{callers_file} has no line of NAME TOKEN.")
+    return tokens
 
 
 def private_text(path: Path) -> str:
@@ -30,7 +57,8 @@ def private_text(path: Path) -> str:
     return data.decode(json.detect_encoding(data), "replace")
 
 
-def check_token(token: str, where: str) -> bytes:
+def check_token(text: str, where: str) -> bytes:
+    token = text.strip()
     if not re.fullmatch(f"[!-~]{{{SHORTEST_TOKEN},}}", token):
         needs = f"at least {SHORTEST_TOKEN} characters of ASCII, with no spaces"
         raise CommandError(f"{where}: the token is too short, or cannot be sent. It needs {needs}.")
@@ -51,10 +79,6 @@ def make_token(path: Path) -> None:
             os.link(draft, path)
     finally:
         draft.unlink()
-
-
-def shared_token(path: Path) -> Names:
-    return {check_token(private_text(path).strip(), str(path)): None}
 
 
 def named_tokens(path: Path) -> Names:

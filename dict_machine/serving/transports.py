@@ -12,12 +12,12 @@ import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from dict_machine.serving.tokens import Names, with_tokens
+from dict_machine.serving.tokens import Tokens, with_tokens
 from ledger import warn
 
 if TYPE_CHECKING:
@@ -27,8 +27,10 @@ Result = TypeVar("Result")
 
 MAX_WORKERS = 500
 MAX_LINE_BYTES = 16_000_000
+MAX_VALUES = 500_000  # in one line
+JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 LAST_REPLIES_SECONDS = 5  # that a stopping server waits for clients to take their replies
-INVALID_REQUEST = -32600
+PARSE_ERROR, INVALID_REQUEST = -32700, -32600
 LOOPBACK_NAMES = ["127.0.0.1", "localhost", "[::1]"]
 
 
@@ -42,6 +44,7 @@ class Workers:
         self.pool = ThreadPoolExecutor(MAX_WORKERS)
         self.main: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self.unanswered: set[object] = set()
+        self.is_stopping = False  # After a signal, or the end of standard input.
         for name in {"SIGINT", "SIGTERM", "SIGHUP"} & vars(signal).keys():
             if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # As nohup sets it.
                 signal.signal(getattr(signal, name), self.on_signal)
@@ -75,9 +78,19 @@ class Workers:
         self.main.put(partial(hand_over, begun) if begun else job)
         return future
 
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """A server that is stopping first lets this block end."""
+        self.unanswered.add(call := object())
+        try:
+            yield
+        finally:
+            self.unanswered.discard(call)
+
     def on_signal(self, number: int, frame: object) -> None:
         """Stop, once each running effect is recorded and answered. A second signal won't wait."""
         signal.signal(number, signal.SIG_DFL)
+        self.is_stopping = True
 
         def stop() -> None:
             self.close()
@@ -96,18 +109,44 @@ class Workers:
 # ---- stdio ---------------------------------------------------------------------------------------
 
 
-def too_long_reply(start: bytes, end: bytes) -> str:
-    """An error for a line that is not read. Clients put the id before the params, or last."""
-    id_field = rb'"id"\s*:\s*(-?[0-9]+|"[\w .:-]*")'
-    found = re.search(id_field, start.partition(b'"params"')[0])
+def has_too_many_values(line: bytes) -> bool:
+    """Judge by the punctuation outside strings: parsed, one value can take 600 bytes."""
+    if len(line) < MAX_VALUES:
+        return False
+    punctuation = JSON_STRING.sub(b"0", line, count=2 * MAX_VALUES)
+    empty = punctuation.count(b"[]") + punctuation.count(b"{}")
+    return sum(map(punctuation.count, b",[{")) - empty >= MAX_VALUES
+
+
+def fault_in(line: bytes) -> tuple[int, str] | None:
+    """The error for a line that would exhaust the SDK's memory, or that it would not answer."""
+    if len(line.removesuffix(b"\n")) > MAX_LINE_BYTES:
+        return INVALID_REQUEST, f"A message may take at most {MAX_LINE_BYTES:,} bytes."
+    if has_too_many_values(line):
+        return INVALID_REQUEST, f"A message may hold at most {MAX_VALUES:,} JSON values."
+    try:
+        message = json.loads(line.decode("utf-8-sig", "replace"))
+    except RecursionError:
+        return PARSE_ERROR, "A message may not be nested so deeply."
+    except ValueError as error:
+        return PARSE_ERROR, f"A message must be one line of JSON ({error})."
+    if not (isinstance(message, dict) and message.keys() & {"method", "result", "error"}):
+        return INVALID_REQUEST, "A message must be one object, with a method, a result or an error."
+    return None
+
+
+def error_line(code: int, message: str, start: bytes, end: bytes) -> str:
+    """The answer to a line that is not parsed. Clients put the id before the params, or last."""
+    id_field = rb'"id"\s*:\s*(0|-?[1-9][0-9]*|"[\w .:-]*")'
+    found = re.search(id_field + rb"\s*[,}]", start.partition(b'"params"')[0])
     found = found or re.search(id_field + rb"\s*}\s*$", end)
-    message = f"A request may take at most {MAX_LINE_BYTES:,} bytes. This one was not read."
-    error = json.dumps({"code": INVALID_REQUEST, "message": message})
-    return f'{{"jsonrpc":"2.0","id":{found[1].decode() if found else "null"},"error":{error}}}\n'
+    error = {"code": code, "message": f"{message} This one was ignored."}
+    answer = {"jsonrpc": "2.0", "id": json.loads(found[1]) if found else None, "error": error}
+    return json.dumps(answer) + "\n"
 
 
 class Pipes:
-    """The client's two pipes, as the SDK wants them, with a limit on the length of a line."""
+    """The client's two pipes, as the SDK wants them, with every unreadable line answered."""
 
     def __init__(self, workers: Workers) -> None:
         self.workers, self.sending = workers, threading.Lock()
@@ -120,13 +159,15 @@ class Pipes:
 
     def lines(self) -> Iterator[str]:
         while line := self.input.readline(MAX_LINE_BYTES + 1):
-            if len(line) <= MAX_LINE_BYTES or line.endswith(b"\n"):
-                yield line.decode(errors="replace")
+            if line.isspace():
                 continue
-            start, end = line[:500], line[-500:]
-            while not end.endswith(b"\n") and (line := self.input.readline(1_000_000)):
-                end = (end + line)[-500:]
-            self.send(too_long_reply(start, end))
+            if not (fault := fault_in(line)):
+                yield line.decode("utf-8-sig", "replace")
+                continue
+            end = line[-500:]
+            while not end.endswith(b"\n") and (rest := self.input.readline(1_000_000)):
+                end = (end + rest)[-500:]
+            self.send(error_line(*fault, line[:500], end))
 
     def send(self, text: str) -> None:
         data = memoryview(text.encode())
@@ -144,6 +185,7 @@ class Pipes:
             with suppress(OSError):
                 for line in self.lines():
                     loop.call_soon_threadsafe(arrived.put_nowait, line)
+            self.workers.is_stopping = True
             loop.call_soon_threadsafe(arrived.put_nowait, "")
 
         threading.Thread(target=read, daemon=True).start()
@@ -194,17 +236,12 @@ class Address(NamedTuple):
     more_names: Sequence[str]  # by which clients reach this server
 
 
-def counting_requests(app: Any, unanswered: set[object]) -> Any:
+def counting_requests(app: Any, workers: Workers) -> Any:
     """An ASGI app that keeps track of the calls that a stopping server still has to answer."""
 
     async def counted(scope: Any, receive: Any, send: Any) -> None:
-        request = object()
-        if scope.get("method") == "POST":
-            unanswered.add(request)
-        try:
+        with workers.answering() if scope.get("method") == "POST" else nullcontext():
             await app(scope, receive, send)
-        finally:
-            unanswered.discard(request)
 
     return counted
 
@@ -213,7 +250,7 @@ def serve_http(
     server: Any,
     workers: Workers,
     address: Address,
-    read_names: Callable[[], Names] | None,
+    tokens: Tokens | None,
     streams: bool,
     on_listening: Callable[[str], None],
 ) -> None:
@@ -234,7 +271,7 @@ def serve_http(
     security = TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
     # A plain JSON answer is quicker, but only a stream can carry progress.
     app = server.streamable_http_app(json_response=not streams, transport_security=security)
-    app = counting_requests(app, workers.unanswered)
+    app = counting_requests(app, workers)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.create_server((host, port), family=family, backlog=1024) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -243,7 +280,7 @@ def serve_http(
         on_listening(url)
         if everywhere:
             warn(f"It answers to the names {', '.join(names)}. Add others with --allow-host.")
-        app = with_tokens(app, read_names) if read_names else app
+        app = with_tokens(app, tokens.read) if tokens else app
         # Clients drop an idle connection after 5 seconds. To do so then too would lose a request.
         config = uvicorn.Config(app, log_level="warning", ws="none", timeout_keep_alive=75)
         web = uvicorn.Server(config)

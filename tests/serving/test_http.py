@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import sqlite3
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
@@ -27,12 +28,14 @@ from support import (
     walk,
 )
 
+from ledger import create_private
+
 TOKEN = "a-long-secret-for-the-test"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
 
 
-def status_of(url, headers):
-    body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": HELLO})
+def status_of(url, headers, body=None):
+    body = body or json.dumps({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": HELLO})
     usual = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
     with closing(http.client.HTTPConnection("127.0.0.1", urlsplit(url).port)) as connection:
         connection.request("POST", "/mcp", body, usual | headers)
@@ -104,6 +107,33 @@ def test_nothing_beyond_loopback_is_served_without_a_token(flags):
         COFFEE, "serve", "--transport", "streamable-http", "--port", 0, *flags, "--no-token", code=1
     )
     assert "for loopback alone" in done.stderr
+
+
+@pytest.mark.parametrize("token", ["1", "true", " ", "long enough, but for spaces", "é" * 20])
+def test_a_weak_token_stops_the_server_wherever_it_is_set(home, token):
+    words = "serve", "--transport", "http", "--port", 0, "--home", home
+    done = command(COFFEE, *words, code=1, COFFEE_AGENT_TOKEN=token)
+    assert done.stderr.count("COFFEE_AGENT_TOKEN: the token is too short") == 1
+    assert not home.exists()
+    create_private(home / "token")
+    (home / "token").write_text(token, encoding="utf-8")
+    assert "token: the token is too short" in command(COFFEE, *words, code=1).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it caps the memory of another process")
+@pytest.mark.parametrize("era", ERAS)
+def test_a_broken_or_crowded_body_gets_an_error_and_the_server_goes_on(home, era):
+    import resource
+
+    headers = {"Mcp-Protocol-Version": era}
+    with serve_http(COFFEE, home, "--no-token") as (url, child), connect(url, era) as client:
+        resource.prlimit(child.pid, resource.RLIMIT_AS, (1_500_000_000,) * 2)
+        assert status_of(url, headers, '{"jsonrpc":"2.0","id":1,') == 400
+        assert status_of(url, headers, "[" + "[]," * 1_390_000 + "[]]") == 400
+        assert status_of(url, headers | {"Content-Length": "15000000"}, "[[],") == 413
+        assert client.step("take_order", {"item": [{}] * 1_000_000})["error"] == "validation_failed"
+        walk(client, ORDER[:1])
 
 
 @pytest.mark.slow

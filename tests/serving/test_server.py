@@ -1,6 +1,7 @@
 """Real stdio servers, from source and vendored, under the SDK's client in both eras."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -151,7 +152,7 @@ def test_nothing_that_a_client_sends_ends_the_server(copy_of, home):
         ]:
             assert step(arguments)["result"]["structuredContent"]["error"] == "validation_failed"
         for arguments in r'{"action":"\ud800"}', '{"item":' + "[" * 5000 + "]" * 5000 + "}", "7":
-            assert "error" in step(arguments)  # The SDK itself turns these away.
+            assert "error" in step(arguments)  # These never reach the gate.
         assert client.step(*ORDER[0], wait_for_previous=True)["state"]["item"] == "latte"
     assert len(json.dumps(bodies(home))) < 10_000
 
@@ -210,6 +211,52 @@ def test_a_line_past_the_limit_is_refused_in_little_memory(home, full):
         assert "error" not in client.step(*ORDER[0])
         if (status := Path(f"/proc/{client.child.pid}/status")).exists():
             assert int(status.read_text().split("VmHWM:")[1].split()[0]) < 200_000  # kB
+
+
+def call_with(item):
+    arguments = '{"action":"take_order","item":' + item + "}"
+    params = '{"name":"step","arguments":' + arguments + "}"
+    return '{"jsonrpc":"2.0","id":7,"method":"tools/call","params":' + params + "}"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it caps the memory of another process")
+def test_millions_of_small_values_are_refused_under_a_cap_on_memory(home):
+    import resource
+
+    with wire(COFFEE, home) as client:
+        resource.prlimit(client.child.pid, resource.RLIMIT_AS, (1_500_000_000,) * 2)
+        for value in "[]", "{}", "0", '""', '{"":{}}', "[" * 90 + "]" * 90:
+            values = [value] * (15_000_000 // (len(value) + 1))
+            answer = client.send(call_with(f"[{','.join(values)}]"))
+            assert answer["id"] == 7 and "500,000 JSON values" in answer["error"]["message"]
+        just_under, in_a_text = json.dumps([{}] * 499_000), json.dumps('[],\\"' * 2_000_000)
+        for item in just_under, in_a_text:
+            reply = client.send(call_with(item))["result"]["structuredContent"]
+            assert reply["error"] == "validation_failed"
+        assert "error" not in client.step(*ORDER[0])
+
+
+def test_a_line_that_is_no_message_gets_an_error_and_the_server_goes_on(home):
+    with wire(COFFEE, home) as client:
+        for line, call_id, code, cause in [
+            (call_with('"tea"')[:-1], 7, -32700, "Expecting ',' delimiter"),
+            (call_with("'tea'"), 7, -32700, "Expecting value"),
+            (call_with('"tea"') * 2, 7, -32700, "Extra data"),
+            (call_with("[" * 200_000 + "]" * 200_000), 7, -32700, "nested"),
+            ('{"jsonrpc":"2.0","id":12', None, -32700, "one line of JSON"),
+            ('{"id":007,"method":"ping"}', None, -32700, "one line of JSON"),
+            ('"' + '\\"' * 1_000_000, None, -32700, "Invalid control character"),
+            ("hello", None, -32700, "one line of JSON"),
+            ("[]", None, -32600, "one object"),
+            ('{"jsonrpc":"2.0","id":"a"}', "a", -32600, "with a method"),
+        ]:
+            answer = client.send(line)
+            assert (answer["id"], answer["error"]["code"]) == (call_id, code)
+            assert cause in answer["error"]["message"]
+        assert not home.exists()
+        as_a_shell_may_send_it = "\r\n\ufeff" + call_with('"tea"')
+        assert client.send(as_a_shell_may_send_it)["result"]["structuredContent"]["seq"] == 1
 
 
 @pytest.mark.slow
