@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import sys
 from datetime import UTC, datetime
 from functools import partial
 
 from dict_machine.approvals import check_decidable
 from dict_machine.commands.audit import decision_rows, say_decision
-from dict_machine.commands.launch import typed_command
+from dict_machine.commands.launch import has_terminal, typed_command
 from dict_machine.commands.options import (
     BARE_FILE_OPTION,
     FILE_OPTION,
@@ -98,7 +97,7 @@ def say_case(ledger: Ledger, item: Item) -> None:
 
 
 def says_yes(ledger: Ledger, item: Item, question: str) -> bool:
-    if not (sys.stdin and sys.stdin.isatty()):  # Or a model could pipe in a "y".
+    if not has_terminal():
         raise CommandError("Only a person may decide this, and standard input is not a terminal.")
     say_case(ledger, item)
     try:

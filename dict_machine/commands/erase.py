@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import datetime, timedelta
 
+from dict_machine.commands.launch import has_terminal
 from dict_machine.commands.options import (
     SESSION_HELP,
     Family,
@@ -179,7 +180,7 @@ def erase_work(
     what = f"{title}, and what quotes it ({', '.join(sorted(quoting))})" if quoting else title
     if not yes:
         say(f"This would erase {what}. It cannot be undone.")
-        if not (sys.stdin and sys.stdin.isatty()):
+        if not has_terminal():
             raise CommandError("There is no terminal to ask, so nothing was erased. Give --yes.")
         print("Go on? [y/N] ", end="", flush=True)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):

@@ -1,5 +1,6 @@
-"""Starting this agent: the exact command line for it, and a client for the server that it runs."""
+"""How this agent is run: its exact command line, its terminal, and a client for its server."""
 
+import io
 import os
 import re
 import shlex
@@ -37,6 +38,14 @@ def typed_command(agent: Agent, ledger: Ledger, words: str) -> str:
     if ledger.path.parent != Path(os.path.expanduser(f"~/.{agent.machine.name}")):
         line += ["--home", str(ledger.path.parent)]
     return shell_line(line)
+
+
+def has_terminal() -> bool:
+    """Whether standard input is a person's terminal. A model could pipe in a "y"."""
+    if not (sys.stdin and sys.stdin.isatty()):
+        return False
+    # On Windows, NUL claims to be a terminal too. Python reads it as a file, unlike a console.
+    return os.name != "nt" or not isinstance(getattr(sys.stdin.buffer, "raw", None), io.FileIO)
 
 
 def need_sdk() -> None:

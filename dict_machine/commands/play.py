@@ -15,7 +15,7 @@ from typing import Any
 
 from dict_machine.approvals import check_decidable
 from dict_machine.commands.decide import say_case
-from dict_machine.commands.launch import need_sdk, with_client
+from dict_machine.commands.launch import has_terminal, need_sdk, with_client
 from dict_machine.commands.options import Family, flag, option
 from dict_machine.errors import Refusal
 from dict_machine.gate import Gate
@@ -323,7 +323,7 @@ Also: {}, help, quit."""
 
 def decide_at_prompt(gate: Gate, seq: int) -> bool:
     """For a moment, the player is a person again. True if the call is now approved."""
-    if not sys.stdin.isatty():  # Or a model could pipe in a "y".
+    if not has_terminal():
         say("  Only a person may decide this, and standard input is not a terminal.", DIM)
         return False
     try:

@@ -9,13 +9,13 @@ import hashlib
 import hmac
 import json
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from dict_machine.commands.decide import decider
+from dict_machine.commands.launch import has_terminal
 from dict_machine.commands.viewer import missing_text
 from dict_machine.gate import Gate
 from dict_machine.pending import pending_items
@@ -207,7 +207,7 @@ def serve_page(agent: Agent, ledger: Ledger, options: Options) -> None:
         daemon_threads = True
         allow_reuse_address = os.name != "nt"  # There, it would let a second server share the port.
 
-    by = decider(options) if sys.stdin and sys.stdin.isatty() else None
+    by = decider(options) if has_terminal() else None
     try:
         server = Server(("127.0.0.1", options.port), Handler)
     except OSError as error:

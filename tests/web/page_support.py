@@ -20,6 +20,13 @@ CHROMIUM_FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update"),
 ]
+# Windows has no pseudo-terminal to hand to a child, so there the child opens its console itself.
+AT_A_CONSOLE = """
+import os, runpy, sys
+sys.stdin, sys.argv = open("CONIN$"), sys.argv[1:]
+sys.path[0] = os.path.dirname(sys.argv[0])
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 class Answer(NamedTuple):
@@ -81,13 +88,15 @@ class Site:
 @contextmanager
 def web(file, home, *flags, terminal=True):
     with ExitStack() as stack:
-        stdin = subprocess.DEVNULL
-        if terminal:
-            keyboard, stdin = os.openpty()
-            stack.callback(os.close, keyboard)
-            stack.callback(os.close, stdin)
         words = [sys.executable, file, "web", "--home", home, *flags]
-        pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        if terminal and os.name == "nt":
+            words[1:1] = "-c", AT_A_CONSOLE
+            pipes["creationflags"] = subprocess.CREATE_NO_WINDOW  # It gets a console of its own.
+        elif terminal:
+            keyboard, pipes["stdin"] = os.openpty()
+            stack.callback(os.close, keyboard)
+            stack.callback(os.close, pipes["stdin"])
         child = subprocess.Popen(words, env=environment(file), encoding="utf-8", **pipes)
         try:
             yield Site(child)
