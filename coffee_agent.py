@@ -35,12 +35,14 @@ def take_order(
     qty: Annotated[int, Input(minimum=1, maximum=100)] = 1,
 ) -> State:
     """Start an order, at 5.00 a cup."""
-    return {"stage": "ordered", "item": item, "qty": qty, "modifiers": [], "total": CUP_PRICE * qty}
+    total = round(CUP_PRICE * qty, 2)  # Or 3 cups at 4.20 would come to 12.600000000000001.
+    return {"stage": "ordered", "item": item, "qty": qty, "modifiers": [], "total": total}
 
 
 def add_modifier(order: State, modifier: Literal["extra_shot", "oat_milk", "syrup"]) -> State:
     """Add one modifier to the order, for 1.00."""
-    return {"modifiers": [*order["modifiers"], modifier], "total": order["total"] + MODIFIER_PRICE}
+    total = round(order["total"] + MODIFIER_PRICE, 2)
+    return {"modifiers": [*order["modifiers"], modifier], "total": total}
 
 
 def pay(

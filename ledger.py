@@ -1,7 +1,7 @@
 """A tamper-evident record of what was tried in each session, in one SQLite file.
 
 Every entry holds the hash of the one before it, so an entry that is edited, moved or deleted
-breaks the chain at that place. A session's state is what its entries add up to.
+breaks the chain at that place.
 
     ledger = Ledger("ledger.sqlite3")
     with ledger.writing():
@@ -11,11 +11,10 @@ This file needs only the standard library, and works copied alone: python ledger
 
     The bytes             what an entry holds, and how it is hashed or erased
     Kinds of entry        a step, a refusal, a request, an intent and the others
-    A session             what its entries add up to: its state and its status
     Verifying the rules   each step was an edge of its workflow, and had its approval
     Verifying the chain   nothing was edited, moved or deleted
     The store             SQLite: reading, writing, erasing
-    Running actions       the lock that shows whether an action is still alive
+    Running actions       whether an intent's action is still alive
     Showing text safely
     The command line
 
@@ -33,11 +32,12 @@ import re
 import sqlite3
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cache, cached_property, partial
-from itertools import chain, combinations, islice, pairwise
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,7 +56,7 @@ __all__ = [
 Entry = dict[str, Any]
 Row = tuple[int, str | None, str, str]  # seq, session, body, hash
 
-FORMAT_VERSION = 3  # Any write stamps the store with it, so no older program misreads an entry.
+FORMAT_VERSION = 4  # Any write stamps the store with it, so no older program misreads an entry.
 LOCK_WAIT_SECONDS = 10
 MAX_ENTRY_BYTES = 64_000_000
 
@@ -73,7 +73,8 @@ class LedgerError(Exception):
 #   prev    for the first entry, the prefix and 64 zeros
 #
 # An erased entry keeps its hash, which its blanked body no longer matches. The later entry that
-# erased it vouches for the blank: its "erases" maps the seq to `blank_digest`.
+# erased it vouches for the blank: its "erases" maps the seq to `blank_digest`. A body's random
+# "salt" goes with the rest, so nobody can find what was erased by trying guesses against the hash.
 
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 # The same for what was read, not written: damage may have put a NaN in it.
@@ -83,7 +84,6 @@ PLAIN_JSON = json.JSONDecoder()
 FAULTS = {
     "unreadable": "is unreadable",
     "edited": "was edited: it does not match its hash",
-    "respelt": "has a number that was respelt, as jq writes 250.0 as 250: export it again",
     "too_long": f"is longer than an entry may be, which is {MAX_ENTRY_BYTES:,} bytes",
     "rehashed": "was edited and hashed again, unless the next entry was: they do not link",
     "overlooked": "was written while an earlier entry of its session was hidden",
@@ -119,10 +119,24 @@ KEPT_FIELDS = {
     *("seq", "ts", "prev", "by", "user", "workflow", "definition", "action", "refused"),
     *("session", "follows", "inherits", "continued_in", "finished", "topic", "number"),
     *("refusal_reason", "phase", "intent", "approval", "exempt", "owner", "lapses"),
+    *("covers_until", "lasting"),
     # These stay so that nothing can be done a second time.
-    *("irreversible", "once", "marks", "idempotency_key", "happened"),
+    *("irreversible", "once", "marks", "key_hash", "happened"),
 }
 FOUND_FIELDS = {"hash", "kind", "fault", "alive"}  # No body that we write has these.
+
+
+def utc_now() -> datetime:
+    return datetime.now(UTC)
+
+
+def stamp(time: datetime) -> str:
+    """A time as entries hold it. Stamps sort as their times do."""
+    return time.isoformat(timespec="milliseconds")
+
+
+def from_now(duration: timedelta) -> str:
+    return stamp(utc_now() + duration)
 
 
 def printable(text: str) -> str:
@@ -168,10 +182,19 @@ def fingerprint(definition: object) -> str:
     return digest(definition, 12)
 
 
+def key_hash_of(entry: Entry) -> str | None:
+    """The hash of an entry's idempotency key. Formats 1 to 3 stored the key itself."""
+    if "idempotency_key" in entry:
+        return digest(entry["idempotency_key"])
+    return entry.get("key_hash")
+
+
 def blank_of(entry: Entry, erased_by: int) -> Entry:
     """The body that takes an erased entry's place."""
     blank = {name: entry[name] for name in KEPT_FIELDS if name in entry}
     blank |= {name: {} for name in ("inputs", "initial", "changed") if name in entry}
+    if key_hash := key_hash_of(entry):
+        blank["key_hash"] = key_hash
     if entry["refused"]:
         blank["action"] = "?"  # It could be any text at all.
     return blank | {"erased_by": erased_by}
@@ -294,285 +317,13 @@ def kind_of(entry: Entry) -> str:
     return "note"
 
 
-# ---- A session ----------------------------------------------------------------------------------
-
-START = "[start]"
-
-
-def utc_now() -> datetime:
-    return datetime.now(UTC)
-
-
-def stamp(time: datetime) -> str:
-    """A time as entries hold it. Stamps sort as their times do."""
-    return time.isoformat(timespec="milliseconds")
-
-
-def from_now(duration: timedelta | None) -> str | None:
-    return None if duration is None else stamp(utc_now() + duration)
-
-
-def has_passed(deadline: str | None) -> bool:
-    return deadline is not None and stamp(utc_now()) >= deadline
-
-
-def difference(state: Mapping[str, Any], update: Mapping[str, Any]) -> Entry:
-    """The fields that record an update. A list that only grew costs only its new items."""
-    changed, appended = {}, {}
-    for name, new in update.items():
-        old = state.get(name)
-        # Compared as JSON, because in Python 1 == 1.0 == True.
-        if name in state and canonical(old) == canonical(new):
-            continue
-        both_lists = isinstance(old, list) and isinstance(new, list)
-        if both_lists and canonical(old) == canonical(new[: len(state[name])]):
-            appended[name] = new[len(state[name]) :]
-        else:
-            changed[name] = new
-    return {"changed": changed, "appended": appended} if appended else {"changed": changed}
-
-
-def applied(history: Iterable[Entry], start: Mapping[str, Any]) -> dict[str, Any]:
-    """The state after these entries. It changes nothing, but shares its values with them."""
-    state = dict(start)
-    added: dict[str, list[Any]] = {}
-    for entry in history:
-        state |= entry.get("initial") or {}
-        for name, value in (entry.get("changed") or {}).items():
-            state[name] = value
-            added.pop(name, None)
-        for name, items in (entry.get("appended") or {}).items():
-            added.setdefault(name, []).extend(items)
-    for name, items in added.items():
-        state[name] = state[name] + items if isinstance(state.get(name), list) else items
-    return state
-
-
-def copy_of(state: Mapping[str, Any]) -> dict[str, Any]:
-    copy: dict[str, Any] = PLAIN_JSON.raw_decode(sorted_json(state))[0]
-    return copy
-
-
-def replay(history: Iterable[Entry]) -> dict[str, Any]:
-    """The state that these entries add up to. It shares nothing with them."""
-    return copy_of(applied(history, {}))
-
-
-class Decision(NamedTuple):
-    request: Entry
-    answer: Entry  # An approval or a rejection.
-
-
-class Tally:
-    """What a session's entries add up to. Every status that anything shows comes from here."""
-
-    def __init__(self, handle: str) -> None:
-        self.handle = handle
-        self.first: Entry | None = None  # The first of its own entries.
-        self.last: Entry | None = None
-        self.last_step: Entry | None = None
-        self.recorded: dict[str, Any] = {}  # The state.
-        self.steps = self.refusals = self.refusals_in_a_row = 0
-        self.erased = self.damaged = False
-        self.continued_in: str | None = None
-        self.used_keys: dict[str, int] = {}  # The seq of the step that used each idempotency key.
-
-        self.tries: list[Entry] = []  # An intent that has no known outcome, and its repeats.
-        self.alive = False  # Whether the last of them is still at work...
-        self.overdue = False  # ...and whether its caller has stopped waiting for it.
-        self.first_tries: dict[str, Entry] = {}  # The first intent with each effect key.
-        self.contradictions: list[Entry] = []
-
-        self.request: Entry | None = None  # The newest request, until it is decided.
-        self.decisions: list[Decision] = []  # What people said of calls in the present state.
-        self.withdrawn: list[int] = []  # The requests that the newest call withdrew.
-
-    # An entry says when it lapses and whether it is an effect. A machine may know better.
-
-    def lapses(self, entry: Entry) -> str | None:
-        return str(entry["lapses"]) if "lapses" in entry else None
-
-    def is_effect(self, intent: Entry) -> bool:
-        return "irreversible" in intent
-
-    # Where it stands
-
-    @property
-    def status(self) -> str:
-        if self.damaged:
-            return "damaged"
-        if self.running:
-            return "running"
-        if self.doubt:
-            return "in_doubt"
-        if self.erased:
-            return "erased"
-        if self.continued_in:
-            return "closed"
-        if self.finished:
-            return "finished"
-        if self.waiting:
-            return "waiting"
-        return "open"
-
-    @property
-    def topic(self) -> str | None:
-        return self.first.get("topic") if self.first else None
-
-    @property
-    def finished(self) -> bool:
-        return bool(self.last_step and self.last_step.get("finished"))
-
-    @property
-    def intent(self) -> Entry | None:
-        return self.tries[-1] if self.tries else None
-
-    @property
-    def running(self) -> Entry | None:
-        """The intent whose action is at work, and still has time."""
-        if not (self.intent and self.alive) or self.overdue:
-            return None
-        return None if has_passed(self.lapses(self.intent)) else self.intent
-
-    @property
-    def doubt(self) -> Entry | None:
-        """The entry of an effect that may or may not have acted."""
-        if self.running:
-            return None
-        if self.intent and self.is_effect(self.intent):
-            return self.intent
-        return self.contradictions[0] if self.contradictions else None
-
-    @property
-    def waiting(self) -> Entry | None:
-        """The request that a person can still decide."""
-        if not self.request or self.erased or has_passed(self.lapses(self.request)):
-            return None
-        return self.request
-
-    @property
-    def approved(self) -> list[Decision]:
-        """Each yes that can still be used."""
-        yeses = [said for said in self.decisions if said.answer["kind"] == "approval"]
-        return [yes for yes in yeses if not (self.erased or has_passed(self.lapses(yes.answer)))]
-
-    @property
-    def live_requests(self) -> list[Entry]:
-        """The requests that wait, or have a yes that can still be used."""
-        requests = [self.waiting, *(yes.request for yes in self.approved)]
-        return [request for request in requests if request]
-
-    def summary(self) -> dict[str, Any]:
-        return {
-            "session": self.handle,
-            "status": self.status,
-            "last_action": self.last_step and self.last_step["action"],
-            "steps": self.steps,
-            "refusals": self.refusals,
-            "topic": self.topic,
-            "continued_in": self.continued_in,
-            "started": self.first and self.first["ts"],
-            "updated": self.last and self.last["ts"],
-            "state": copy_of(self.recorded),
-        }
-
-    # Adding up
-
-    def add(self, entries: Sequence[Entry]) -> None:
-        self.recorded = applied(entries, self.recorded)
-        for entry in entries:
-            self._follow_steps(entry)
-            self._follow_effects(entry)
-            self._follow_approvals(entry)
-
-    def _follow_steps(self, entry: Entry) -> None:
-        self.last = entry
-        self.erased |= "erased_by" in entry
-        self.damaged |= damaged(entry)
-        self.refusals_in_a_row = self.refusals_in_a_row + 1 if entry["refused"] else 0
-        if entry["session"] == self.handle:
-            self.first = self.first or entry
-            self.refusals += entry["refused"]
-            self.continued_in = self.continued_in or entry.get("continued_in")
-        if entry["kind"] == "step":
-            self.last_step = entry
-            self.steps += 1
-        if entry["kind"] == "step" or entry.get("happened"):
-            uses = [entry]
-            if self.intent and self.intent["seq"] == entry.get("intent"):
-                uses += self.tries  # Each may have come with a key of its own.
-            for use in uses:
-                if "idempotency_key" in use:
-                    self.used_keys[str(use["idempotency_key"])] = entry["seq"]
-
-    def _follow_effects(self, entry: Entry) -> None:
-        match entry["kind"]:
-            case "intent":
-                self.tries = [*self.tries, entry] if "intent" in entry else [entry]
-                self.alive, self.overdue = "alive" in entry, False
-                if "effect_key" in entry:
-                    self.first_tries.setdefault(str(entry["effect_key"]), entry)
-            case "doubt":
-                self.overdue = "overdue" in entry
-                self.alive = self.alive and self.overdue
-            case "contradiction":
-                self.contradictions.append(entry)
-            case "start" | "close":
-                self.tries, self.alive, self.contradictions = [], False, []
-            case "step" | "refusal" | "settlement":
-                ended = entry.get("intent")
-                self.contradictions = [e for e in self.contradictions if e["seq"] != ended]
-                if self.intent and (entry["kind"] == "step" or self.intent["seq"] == ended):
-                    self.tries, self.alive = [], False
-
-    def _follow_approvals(self, entry: Entry) -> None:
-        if "intent" not in entry:  # The end of a slow action belongs to the call that began it.
-            self.withdrawn = []
-        if entry["kind"] == "request":
-            self.withdrawn = [self.waiting["seq"]] if self.waiting else []
-            self.request = entry
-        elif entry["kind"] in ("approval", "rejection"):
-            self._follow_decision(entry)
-        elif self.request or self.decisions:
-            self._follow_move(entry)
-
-    def _follow_decision(self, answer: Entry) -> None:
-        seq = answer.get("approval")
-        if self.request and self.request["seq"] == seq:
-            self.decisions.append(Decision(self.request, answer))
-            self.request = None
-        for index, said in enumerate(self.decisions):
-            if said.request["seq"] == seq:  # A yes can be taken back.
-                self.decisions[index] = Decision(said.request, answer)
-
-    def _follow_move(self, entry: Entry) -> None:
-        has_moved = entry["kind"] in ("step", "start", "close")
-        # Running the action uses up the approval, even if the action failed.
-        has_run = entry["kind"] == "intent" or "approval" in entry
-        if not (has_moved or has_run):
-            return
-        live = [request["seq"] for request in self.live_requests]
-        self.withdrawn += [seq for seq in live if seq != entry.get("approval")]
-        noes = [said for said in self.decisions if said.answer["kind"] == "rejection"]
-        self.request = None
-        self.decisions = [] if has_moved else noes
-
-
-def tally_of(history: Sequence[Entry]) -> Tally:
-    tally = Tally(history[-1]["session"])
-    tally.add(history)
-    return tally
-
-
-def summarize(history: Sequence[Entry]) -> dict[str, Any]:
-    """Where a session stands: its status, its state, and a few counts."""
-    return tally_of(history).summary()
-
-
 # ---- Verifying the rules ------------------------------------------------------------------------
 #
 # An entry names its workflow by a fingerprint, and the first to name one carries its "definition".
-# This code shares nothing with Tally, so that one mistake cannot fool both the gate and its audit.
+# This code shares nothing with the gate, so that one mistake cannot fool both it and its audit.
+
+START = "[start]"
+RECORDING_TIME = timedelta(minutes=1)  # An entry is stamped a little after its call was checked.
 
 
 class Signature(NamedTuple):
@@ -583,12 +334,16 @@ class Signature(NamedTuple):
     definition: Mapping[str, Any]
 
 
-def same_call(earlier: Entry | None, entry: Entry, renamed: Mapping[str, str | None]) -> bool:
+def same_action(earlier: Entry, entry: Entry, renamed: Mapping[str, str | None]) -> bool:
+    return entry["action"] in (earlier["action"], renamed.get(earlier["action"]))
+
+
+def repeats_call(earlier: Entry | None, entry: Entry, renamed: Mapping[str, str | None]) -> bool:
     if earlier is None or earlier["session"] != entry["session"]:
         return False
-    if entry["action"] not in (earlier["action"], renamed.get(earlier["action"])):
-        return False
-    return earlier["inputs"] == entry["inputs"] or "erased_by" in earlier or "erased_by" in entry
+    is_erased = "erased_by" in earlier or "erased_by" in entry
+    same_inputs = is_erased or earlier["inputs"] == entry["inputs"]
+    return same_inputs and same_action(earlier, entry, renamed)
 
 
 class Audit:
@@ -600,13 +355,14 @@ class Audit:
         self.positions: list[str | None] = [None]  # By seq: its session's last step by then.
         self.open: dict[int, Entry] = {}  # Requests and intents that have had no answer.
         self.approved: dict[str, dict[int, Entry | None]] = {}  # Each session's unused approvals.
+        self.lasting: dict[int, tuple[Entry, str]] = {}  # Each request, and when its cover ends.
 
     def fault(self, entry: Entry) -> str | None:
         """What is wrong with the next entry, if anything."""
         self.positions.append(None)
         try:
             return self._follow(entry)
-        except (LookupError, TypeError, AttributeError):
+        except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
             return "unreadable" if self.workflows else None  # Before that, it may not be ours.
 
     def _follow(self, entry: Entry) -> str | None:
@@ -627,9 +383,13 @@ class Audit:
             self.open[seq] = entry
         elif phase == "rejection":
             self.approved.get(entry["session"], {}).pop(entry.get("approval", 0), None)
+            self.lasting.pop(entry.get("approval", 0), None)
         elif phase == "approval":
             request = self.open.pop(entry["approval"], None)
             self.approved.setdefault(entry["session"], {})[entry["approval"]] = request
+            if request and "covers_until" in entry:
+                end = datetime.fromisoformat(entry["covers_until"]) + RECORDING_TIME
+                self.lasting[request["seq"]] = request, stamp(end)
         if is_step or phase == "intent":
             return self._step_fault(entry, position, self.workflows[name]["definition"])
         return None
@@ -640,22 +400,31 @@ class Audit:
         approved = self.approved.pop(entry["session"], {})
         if "intent" in entry:  # It was checked when it began, under the rules of that time.
             intent = self.open.pop(entry["intent"], None)
-            began = intent and intent["phase"] != "request" and same_call(intent, entry, renamed)
+            began = intent and intent["phase"] != "request" and repeats_call(intent, entry, renamed)
             return None if began else "off_graph"
         if action not in graph.get(renamed.get(position, position), ()):
             return "off_graph"
+        if "lasting" in entry:
+            return None if self._is_covered(entry, renamed) else "unapproved"
         rule = definition["approvals"].get(action)  # True, or the name of a function.
         if rule is None or (rule is not True and entry.get("exempt")):
             return None
         request = approved.get(entry.get("approval", 0))
-        return None if same_call(request, entry, renamed) else "unapproved"
+        return None if repeats_call(request, entry, renamed) else "unapproved"
+
+    def _is_covered(self, entry: Entry, renamed: Mapping[str, str | None]) -> bool:
+        """A lasting approval covers one caller's calls of one action, until it ends."""
+        if entry["approval"] not in self.lasting:
+            return False
+        request, end = self.lasting[entry["approval"]]
+        same_caller = entry["by"] == request["by"]
+        return same_caller and entry["ts"] < end and same_action(request, entry, renamed)
 
 
 # ---- Verifying the chain ------------------------------------------------------------------------
 
 Link = tuple[int, Entry, str, str | None]  # its place (seq or line), body, hash and fault
 MAX_PROBLEMS = 1000
-MAX_RESPELLING_WORK = 100_000  # characters that are hashed again for one line
 
 
 class Stretch(NamedTuple):
@@ -686,31 +455,6 @@ def refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def with_floats(value: Any, names: Collection[str], name: str = "") -> Any:
-    """The value, with every whole number that stands under one of these names as a float."""
-    if isinstance(value, dict):
-        return {inner: with_floats(item, names, inner) for inner, item in value.items()}
-    if isinstance(value, list):
-        return [with_floats(item, names, name) for item in value]
-    return float(value) if type(value) is int and name in names else value
-
-
-def was_respelt(entry: Entry, stored_hash: str, key: bytes | None) -> bool:
-    """Whether the entry matches its hash again once some whole numbers have their ".0" back."""
-    data = {name: entry.get(name) for name in ("inputs", "initial", "changed", "appended")}
-    text = sorted_json(data)
-    names = set(re.findall(r'"([\w -]+)":\[*(?:-?[0-9]+\.[0-9]+,)*-?[0-9]+[,\]}]', text))
-    if len(text) * 2 ** len(names) > MAX_RESPELLING_WORK:
-        return False
-    for size in range(1, len(names) + 1):
-        for chosen in combinations(names, size):
-            with suppress(OverflowError, RecursionError):
-                mended = {n: with_floats(entry[n], chosen) for n in data if n in entry}
-                if chain_hash(entry["prev"], sorted_json(entry | mended), key) == stored_hash:
-                    return True
-    return False
-
-
 def line_link(number: int, line: str, key: bytes | None) -> Link:
     entry = parse_body(line)
     stored_hash = entry.get("hash")
@@ -722,10 +466,7 @@ def line_link(number: int, line: str, key: bytes | None) -> Link:
         return number, entry, stored_hash, None
     entry = parse_body(line, json.JSONDecoder(object_pairs_hook=refuse_repeated_keys))
     entry.pop("hash", None)
-    fault = hash_fault(entry, sorted_json(entry), stored_hash, key)
-    if fault == "edited" and was_respelt(entry, stored_hash, key):
-        fault = "respelt"
-    return number, entry, stored_hash, fault
+    return number, entry, stored_hash, hash_fault(entry, sorted_json(entry), stored_hash, key)
 
 
 def file_links(path: Path, key: bytes | None) -> Iterator[Link]:
@@ -747,6 +488,8 @@ def problem(kind: str, seq: int | None, message: str, line: int | None = None) -
 
 def blame(kind: str, unit: str, place: int, seq: int, more: str = "") -> dict[str, Any]:
     """A problem with the entry at one place. `unit` is "seq" in a store and "line" in a file."""
+    if (kind, unit) == ("edited", "line"):
+        more = " (a tool such as jq does this too, by writing 250.0 as 250)"
     message = f"{unit} {place} {FAULTS[kind]}{more}"
     return problem(kind, seq, message, place) if unit == "line" else problem(kind, place, message)
 
@@ -934,35 +677,49 @@ def verify_file(
 ) -> dict[str, Any]:
     """Check an exported ledger.jsonl, as Ledger.verify checks a store."""
     key = key or key_from_environment()
-    return verify_links(file_links(Path(path), key), "line", anchors, key)
+    links = with_progress(file_links(Path(path), key), "verifying entry")
+    return verify_links(links, "line", anchors, key)
 
 
 # ---- The store ----------------------------------------------------------------------------------
 
-# SQLite derives these indexes from the bodies itself.
-INDEXED = {
-    name: f"(CASE WHEN json_valid(body) THEN json_extract(body, '$.{name}') END)"
-    for name in ("action", "topic", "idempotency_key")
-}
+
+def json_field(name: str) -> str:
+    return f"(CASE WHEN json_valid(body) THEN json_extract(body, '$.{name}') END)"
+
+
+ENTRIES_TABLE = "CREATE TABLE entries(seq INTEGER PRIMARY KEY, session TEXT, body TEXT, hash TEXT)"
+
+# All else in the file only helps to find entries, and is built again if it is dropped.
+INDEXED = {name: json_field(name) for name in ("action", "topic", "idempotency_key")}
 # Few entries have these fields, and a search of the text spares the others from being parsed.
 INDEXED |= {
     name: f"(CASE WHEN instr(body, '\"{name}\":') AND json_valid(body) THEN CASE WHEN"
     f" json_type(body, '$.{name}') IS NOT NULL THEN json_extract(body, '$.{value}') END END)"
-    for name, value in {"once": "once", "owner": "owner", "definition": "workflow"}.items()
+    for name, value in [
+        ("once", "once"),
+        ("owner", "owner"),
+        ("key_hash", "key_hash"),
+        ("definition", "workflow"),
+    ]
 }
 INDEXES = ["CREATE INDEX IF NOT EXISTS by_session ON entries(session)"] + [
     f"CREATE INDEX IF NOT EXISTS by_{name} ON entries({value}) WHERE {value} IS NOT NULL"
     for name, value in INDEXED.items()
 ]
-ENTRIES_TABLE = "CREATE TABLE entries(seq INTEGER PRIMARY KEY, session TEXT, body TEXT, hash TEXT)"
-# One more index: each unfinished session, by its newest entry. If dropped, it is built again.
-UNFINISHED_TABLE = "CREATE TABLE unfinished(seq INTEGER PRIMARY KEY, session TEXT UNIQUE, topic)"
-# And one more: the entries that may still need a person, so that to find them costs little.
-PENDING_TABLE = (
-    "CREATE TABLE pending(session TEXT, seq INTEGER, kind TEXT, action TEXT, ts TEXT,"
-    " PRIMARY KEY(session, seq)) WITHOUT ROWID"
-)
+# Each column of these two tables is in an index too, so SQLite's own check notices damage to it.
+UNFINISHED_TABLE = [  # Each unfinished session, by its newest entry.
+    "CREATE TABLE unfinished(seq INTEGER PRIMARY KEY, session TEXT UNIQUE, topic)",
+    "CREATE INDEX with_topic ON unfinished(seq) WHERE topic IS NOT NULL",
+]
+PENDING_TABLE = [  # The entries that a person may still have to see, or that a call may repeat.
+    "CREATE TABLE pending(session TEXT, seq INTEGER, kind TEXT, ts TEXT,"
+    " workflow TEXT, label TEXT, PRIMARY KEY(session, seq)) WITHOUT ROWID",
+    "CREATE INDEX pending_by_age ON pending(kind, ts)",
+    "CREATE INDEX pending_by_label ON pending(workflow, label)",
+]
 PENDING_KINDS = ("request", "intent", "contradiction")
+LAPSING_KINDS = ("request", "rejection", "lasting")
 HAS_A_PHASE = """instr(body, '"phase":')"""
 # The casts let a row be read, and blamed, whatever was put into it.
 SELECT_ROWS = (
@@ -1006,6 +763,33 @@ def ends_session(entry: Entry) -> bool:
     return bool(entry.get("finished") or entry.get("continued_in") or entry.get("erased_by"))
 
 
+def drop_indexes(connection: sqlite3.Connection) -> None:
+    """Forget all that only helps to find entries. DROP would read it, and fail if it is damaged."""
+    connection.execute("PRAGMA writable_schema = ON")
+    ours = "tbl_name IN ('entries', 'unfinished', 'pending') AND name != 'entries'"
+    connection.execute(f"DELETE FROM sqlite_master WHERE {ours}")
+    [(version,)] = connection.execute("PRAGMA schema_version")
+    connection.execute(f"PRAGMA schema_version = {version + 1}")  # Other connections notice this.
+    connection.execute("PRAGMA writable_schema = RESET")
+
+
+def first_finding(connection: sqlite3.Connection, check: str) -> str | None:
+    """What one of SQLite's own checks finds wrong with a file, if anything."""
+    try:
+        finding = connection.execute(f"PRAGMA {check}").fetchone()[0]
+    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+        finding = str(error)
+    return None if finding == "ok" else finding.splitlines()[-1]
+
+
+@dataclass
+class Watermark:
+    """The newest entry that a program has seen. It shows if the store is then lost or restored."""
+
+    tip: tuple[int, str] | None = None
+    lost_seq: int | None = None  # The entry that was found to be gone, if one has been.
+
+
 class Ledger:
     """One chain in one file, which any number of processes may share. Use one per thread.
 
@@ -1016,6 +800,7 @@ class Ledger:
         self.path = Path(os.path.expanduser(path)).absolute()
         self.key = key or key_from_environment()
         self.signature: Signature | None = None  # If set, each new entry bears it.
+        self.watermark = Watermark()
         self._connection: sqlite3.Connection | None = None
         self._file_seen: tuple[int, ...] | None = None  # What the file was like when last used.
         self._tip: tuple[int, str] | None = None  # The newest seq and hash, while writing.
@@ -1029,6 +814,12 @@ class Ledger:
     def real_path(self) -> Path:
         """The same for every process, whichever symbolic link it came by."""
         return self.path.resolve()
+
+    def another(self) -> "Ledger":
+        """A second connection to this store, for another thread."""
+        other = Ledger(self.path, self.key)
+        other.watermark = self.watermark
+        return other
 
     def _forget(self) -> None:
         """Drop all that was worked out from the entries, because they may have changed."""
@@ -1063,10 +854,20 @@ class Ledger:
         self._file_seen = file
         return file is not None
 
-    def _failure(self, error: sqlite3.Error | OSError) -> LedgerError:
+    def _failure(self, error: Exception) -> LedgerError:
         if type(error) is TimeoutError or "BUSY" in getattr(error, "sqlite_errorname", ""):
             return LedgerError(f"{self.path} stayed locked for {LOCK_WAIT_SECONDS} seconds.")
         return LedgerError(f"Cannot use {self.path}: {getattr(error, 'strerror', error)}.")
+
+    @contextmanager
+    def _as_ledger_errors(self) -> Iterator[None]:
+        """Only our own use of the file goes in here, so that it is blamed for nothing else."""
+        try:
+            yield
+        except (sqlite3.Error, OSError, UnicodeDecodeError) as error:  # The last quotes damage.
+            if self._tip is None:
+                self.close()
+            raise self._failure(error) from error
 
     def _connect(self) -> sqlite3.Connection:
         if self._connection is None:
@@ -1093,7 +894,7 @@ class Ledger:
         """Whether the file is a ledger of ours. False if it is blank; otherwise an error."""
         query = "SELECT user_version, name FROM pragma_user_version LEFT JOIN sqlite_master"
         found = self._connect().execute(query).fetchall()  # At once: a rival may be creating it.
-        version, tables = found[0][0], [name for _, name in found if name]
+        version, tables = found[0][0], [str(name) for _, name in found if name]
         if version > FORMAT_VERSION:
             raise LedgerError(
                 f"{self.path} has format {version}, from a newer version; this one reads up to"
@@ -1107,7 +908,7 @@ class Ledger:
     @contextmanager
     def _select(self, query: str, *values: object) -> Iterator[Iterable[Any]]:
         """The rows of a query, which holds a read lock until the block ends."""
-        try:
+        with self._as_ledger_errors():
             if self._tip is None and not (self._exists() and self._formatted()):
                 yield []
                 return
@@ -1115,10 +916,6 @@ class Ledger:
                 self._finish_wiping()
             with closing(self._connect().execute(query, values)) as cursor:
                 yield cursor
-        except (sqlite3.Error, OSError) as error:
-            if self._tip is None:
-                self.close()
-            raise self._failure(error) from error
 
     def _query(self, query: str, *values: object) -> list[Any]:
         if self._tip is not None:
@@ -1134,11 +931,16 @@ class Ledger:
             raise LedgerError(f"Cannot use {self.path}: the transaction was rolled back.")
         try:
             return self._connect().execute(statement, values).fetchall()
-        except sqlite3.Error as error:
+        except (sqlite3.Error, UnicodeDecodeError) as error:
             raise self._failure(error) from error
 
     def _has_table(self, name: str) -> bool:
         return bool(self._query("SELECT 1 FROM sqlite_master WHERE name = ?", name))
+
+    def _need_table(self, name: str) -> None:
+        if self._has_table("entries") and not self._has_table(name):
+            with self.writing():
+                pass  # Getting ready to write builds the table again.
 
     # Reading
 
@@ -1155,6 +957,8 @@ class Ledger:
             yield from batch
             if size <= BATCH_BYTES:
                 return
+            if batch[-1][0] <= after:
+                raise LedgerError(f"Cannot use {self.path}: its entries are out of order.")
             after = batch[-1][0]
 
     def _decode(self, row: Row) -> Entry:
@@ -1192,9 +996,10 @@ class Ledger:
     def matching(
         self, field: str, value: str, after: int = 0, newest: bool = False
     ) -> Iterator[Entry]:
-        """The entries with that action, topic, idempotency_key or once: oldest or newest first."""
+        """The entries with that value, oldest or newest first. It is quick for INDEXED fields."""
         order = "DESC" if newest else "ASC"
-        condition = f"{INDEXED[field]} = ? AND seq > ? AND seq < ? ORDER BY seq {order} LIMIT 1"
+        place = INDEXED.get(field) or json_field(field)
+        condition = f"{place} = ? AND seq > ? AND seq < ? ORDER BY seq {order} LIMIT 1"
         before = MAX_SEQ
         while found := self._fetch(condition, value, after, before):
             entry = found[0]
@@ -1300,9 +1105,7 @@ class Ledger:
         self, with_topic: bool = False, newest: bool = False, owner: str | None = None
     ) -> Iterator[Entry]:
         """The last entry of each open session, the longest idle (or the newest) first."""
-        if self._has_table("entries") and not self._has_table("unfinished"):
-            with self.writing():
-                pass  # Getting ready to write builds the table again.
+        self._need_table("unfinished")
         beyond, order, seq = ("<", "DESC", MAX_SEQ) if newest else (">", "ASC", 0)
         query = f"SELECT seq FROM unfinished WHERE seq {beyond} ?"
         if with_topic:
@@ -1315,20 +1118,39 @@ class Ledger:
             if entry := self.entry(seq):
                 yield entry
 
-    def pending(self, since: str = "", action: str | None = None) -> Iterator[Entry]:
-        """The requests, intents and contradictions that may be open still, oldest first.
-
-        It leaves out the requests that were made, or approved, before the time `since`.
-        """
-        if self._has_table("pending"):
-            query = "SELECT seq FROM pending WHERE (kind != 'request' OR ts >= ?)"
-            found = self._query(f"{query} AND action = ifnull(?, action)", since, action)
-        else:  # The next write builds the table.
-            found = self._query(f"SELECT seq FROM entries WHERE {HAS_A_PHASE}")
-        for (seq,) in sorted(found):
+    def _entries_at(self, seqs: Iterable[tuple[object]]) -> Iterator[Entry]:
+        for seq in sorted({seq for (seq,) in seqs if type(seq) is int}):
             entry = self.entry(seq)
-            if entry and entry["session"] and action in (None, entry["action"]):
+            if entry and entry["session"]:
                 yield entry
+
+    def pending(self, since: str = "", kinds: Collection[str] = PENDING_KINDS) -> Iterator[Entry]:
+        """The entries of these kinds that may be open still, oldest first.
+
+        It leaves out the requests that were made, or decided, before the time `since`.
+        """
+        if not self._has_table("pending"):  # The next write builds it.
+            return self._entries_at(self._query(f"SELECT seq FROM entries WHERE {HAS_A_PHASE}"))
+        query, seqs = "SELECT seq FROM pending WHERE kind = ? AND ts >= ?", []
+        for kind in kinds:
+            seqs += self._query(query, kind, since if kind in LAPSING_KINDS else "")
+        return self._entries_at(seqs)
+
+    # A writer may label pending entries, to find them again. Each workflow has labels of its own.
+
+    def label_pending(self, entry: Entry, workflow: str, label: str) -> None:
+        update = "UPDATE pending SET workflow = ?, label = ? WHERE session = ? AND seq = ?"
+        self._execute(update, workflow, label, entry["session"], entry["seq"])
+
+    def unlabelled_pending(self, workflow: str) -> Iterator[Entry]:
+        query = "SELECT seq FROM pending WHERE workflow < ? OR workflow > ?"
+        return self._entries_at(self._execute(query, workflow, workflow))
+
+    def labelled_pending(self, workflow: str, label: str, since: str) -> Iterator[Entry]:
+        query = "SELECT seq, kind, ts FROM pending WHERE workflow = ? AND label = ?"
+        rows = self._execute(query, workflow, label)
+        live = [(seq,) for seq, kind, ts in rows if kind not in LAPSING_KINDS or str(ts) >= since]
+        return self._entries_at(live)
 
     def definitions(self) -> list[dict[str, Any]]:
         """Each version of a workflow that has written here."""
@@ -1383,6 +1205,15 @@ class Ledger:
         """The seq of the newest entry, inside `with ledger.writing()`."""
         return self._tip[0] if self._tip else 0
 
+    def update_watermark(self) -> None:
+        """Notice if the newest entry that was seen has gone, and remember today's."""
+        mark, seen = self.watermark, self.watermark.tip
+        query = "SELECT seq, CAST(hash AS TEXT) FROM entries WHERE seq IN (?, ({}))"
+        found = self._query(query.format("SELECT max(seq) FROM entries"), seen and seen[0])
+        if seen and seen not in found:
+            mark.lost_seq = mark.lost_seq or seen[0]
+        mark.tip = max(found, default=None)
+
     def _read_tip(self) -> None:
         self._tip = (0, genesis(self.key))
         for seq, _, _, head_hash in self._query(f"{SELECT_ROWS} ORDER BY seq DESC LIMIT 1"):
@@ -1409,13 +1240,13 @@ class Ledger:
         if not turn.acquire(timeout=LOCK_WAIT_SECONDS):
             raise self._failure(TimeoutError())
         try:
-            self._begin()
+            with self._as_ledger_errors():
+                self._begin()
             yield
-            self._commit()
-        except BaseException as error:
+            with self._as_ledger_errors():
+                self._commit()
+        except BaseException:
             self.close()
-            if isinstance(error, sqlite3.Error | OSError):
-                raise self._failure(error) from error
             raise
         finally:
             self._tip, self._has_erased = None, False
@@ -1429,6 +1260,7 @@ class Ledger:
         if (version := self._query("PRAGMA data_version")) != self._ready_at:
             self._forget()  # Someone else has written, and may have changed anything.
             self._get_ready()
+            self.update_watermark()
             self._ready_at = version
         if self._committed_tip:
             self._tip = self._committed_tip
@@ -1438,6 +1270,7 @@ class Ledger:
     def _commit(self) -> None:
         self._execute("COMMIT")
         self._committed_tip = self._tip
+        self.watermark.tip = self._tip if self.newest_seq() else None
         self._file_seen = self._look_at_file()
         if self._has_erased:
             self._wipe()
@@ -1480,6 +1313,7 @@ class Ledger:
             connection.execute(ENTRIES_TABLE)
         if self._query("PRAGMA user_version") != [(FORMAT_VERSION,)]:
             connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            connection.execute("DROP TABLE IF EXISTS pending")  # Format 3's has other columns.
         # Either end will do: damage to one entry should not stop every other session.
         ends = self.newest()
         if ends and "fault" in ends[0]:
@@ -1489,12 +1323,13 @@ class Ledger:
         for statement in INDEXES:
             connection.execute(statement)
         if not self._has_table("unfinished"):
-            connection.execute(UNFINISHED_TABLE)
-            connection.execute("CREATE INDEX with_topic ON unfinished(seq) WHERE topic IS NOT NULL")
+            for statement in UNFINISHED_TABLE:
+                connection.execute(statement)
             for entry in self.entries():
                 self._track_unfinished(entry)
         if not self._has_table("pending"):
-            connection.execute(PENDING_TABLE)
+            for statement in PENDING_TABLE:
+                connection.execute(statement)
             query = f"SELECT DISTINCT session FROM entries WHERE {HAS_A_PHASE}"
             for (session,) in self._query(query):
                 for entry in self.own_entries(session):
@@ -1505,17 +1340,23 @@ class Ledger:
         session, kind, execute = entry["session"], entry["kind"], self._execute
         if session is None:
             return
-        this_one = "session = ? AND seq = ?"
-        if kind in ("step", "intent", "close"):
-            execute("DELETE FROM pending WHERE session = ? AND kind != 'contradiction'", session)
+        seq, ts, request = entry["seq"], entry["ts"], str(entry.get("approval"))
+        delete = "DELETE FROM pending WHERE session = ? AND"
+        if kind in ("step", "close"):
+            execute(f"{delete} kind IN ('request', 'rejection', 'intent')", session)
+        if kind == "intent":
+            execute(f"{delete} kind IN ('request', 'intent')", session)
         if kind in ("step", "refusal", "settlement") and type(entry.get("intent")) is int:
-            execute(f"DELETE FROM pending WHERE {this_one}", session, entry["intent"])
-        if kind == "approval" and type(entry.get("approval")) is int:
-            renewal = entry["ts"], session, entry["approval"]
-            execute(f"UPDATE pending SET ts = ? WHERE {this_one}", *renewal)
-        if kind in PENDING_KINDS:
-            row = session, entry["seq"], kind, entry["action"], entry["ts"]
-            execute("REPLACE INTO pending VALUES (?, ?, ?, ?, ?)", *row)
+            execute(f"{delete} seq = ?", session, entry["intent"])
+        if kind in ("approval", "rejection"):  # The request's time starts again with the decision.
+            update = "UPDATE pending SET kind = ?, ts = ? WHERE session = ? AND seq = ?"
+            execute(update, "request" if kind == "approval" else kind, ts, session, request)
+            execute(f"{delete} kind = 'lasting' AND label = ?", session, request)
+        insert = "REPLACE INTO pending VALUES (?, ?, ?, ?, ?, ?)"
+        if kind in PENDING_KINDS and "erased_by" not in entry:
+            execute(insert, session, seq, kind, ts, "", None)
+        if "covers_until" in entry:  # It has its label already, for every workflow.
+            execute(insert, session, seq, "lasting", ts, None, request)
 
     def _track_unfinished(self, entry: Entry) -> None:
         """Bring the table of unfinished sessions up to date with one more entry."""
@@ -1568,6 +1409,7 @@ class Ledger:
             "refused": refusal_reason is not None,
             "refusal_reason": refusal_reason,
             "prev": prev,
+            "salt": os.urandom(16).hex(),
         }
         if FOUND_FIELDS & fields.keys() or not well_formed(fields):
             raise ValueError("An entry has a reserved field, or one of the wrong type.")
@@ -1602,6 +1444,8 @@ class Ledger:
                 seq, blank = entry["seq"], blank_of(entry, record_seq)
                 self._execute("UPDATE entries SET body = ? WHERE seq = ?", canonical(blank), seq)
                 self._track_unfinished(blank)
+                forget = "DELETE FROM pending WHERE session = ? AND seq = ?"  # With its label.
+                self._execute(forget, entry["session"], seq)
                 erases[str(seq)] = blank_digest(blank, entry["hash"])
         if not erases:
             return None
@@ -1610,14 +1454,14 @@ class Ledger:
 
     def check_erasable(self, seqs: set[int]) -> None:
         """A repeat or a settlement needs the state, and an action that ends would write to it."""
-        for session in {e["session"] for e in self.pending() if e["kind"] != "request"}:
-            history = self.history(session)
-            if not any(entry["seq"] in seqs for entry in history):
+        self._need_table("pending")
+        for entry in self.pending(kinds=["intent", "contradiction"]):
+            session = entry["session"]
+            if not any(other["seq"] in seqs for other in self.history(session)):
                 continue
-            tally = tally_of(history)
-            if tally.running:
+            if is_alive(self, entry):
                 raise LedgerError(f"Session {session} is running. Wait until its action ends.")
-            if tally.doubt:
+            if "irreversible" in entry:
                 raise LedgerError(f"Session {session} is in doubt. Settle it first.")
 
     def _erasable(self, seq: int) -> Entry:
@@ -1632,35 +1476,39 @@ class Ledger:
 
     def verify(self, anchors: Iterable[str] = ()) -> dict[str, Any]:
         """Check the whole chain: {ok, entries, head_hash, keyed, problems, erased, workflows}."""
-        return verify_links(row_links(self.rows(), self.key), "seq", anchors, self.key)
+        rows = with_progress(self.rows(), "verifying entry")
+        result = verify_links(row_links(rows, self.key), "seq", anchors, self.key)
+        result["problems"] += self.file_problems()
+        return result | {"ok": not result["problems"]}
 
+    def file_problems(self) -> list[dict[str, Any]]:
+        """What SQLite finds wrong with the file. The hashes cannot show damage to an index."""
+        # The check is slow and would hold up every writer, so it reads a private copy.
+        with self._select("SELECT 1") as is_a_store, closing(sqlite3.connect("")) as copy:
+            if not is_a_store:
+                return []
+            self._connect().backup(copy)
+            if not (finding := first_finding(copy, "integrity_check")):
+                return []
+            drop_indexes(copy)
+            if worse := first_finding(copy, "integrity_check(entries)"):
+                message = f"the table of entries is damaged ({worse}): restore a backup"
+                return [problem("file", None, message)]
+        message = f"an index is damaged ({finding}): the `reindex` command builds it again"
+        return [problem("index", None, message)]
 
-class ExportedLedger(Ledger):
-    """An exported file, to be read as a store is."""
-
-    def __init__(self, path: str | os.PathLike[str], key: bytes | None = None) -> None:
-        super().__init__(path, key)
-        self._connection = sqlite3.connect("")  # A private database, gone when it is closed.
-        self._connection.execute(ENTRIES_TABLE)
-        self._connection.executemany("REPLACE INTO entries VALUES (?, ?, ?, ?)", self._lines())
-        for statement in [*INDEXES, "PRAGMA user_version = 1"]:
-            self._connection.execute(statement)
-
-    def _lines(self) -> Iterator[Row]:
-        for _, entry, stored_hash, _ in file_links(self.path, self.key):
-            if abs(entry.get("seq", MAX_SEQ)) < MAX_SEQ:  # A line with no place is for verify.
-                entry.pop("hash", None)
-                session = printable(str(entry["session"])) if entry.get("session") else None
-                yield entry["seq"], session, sorted_json(entry), printable(stored_hash)
-
-    def _exists(self) -> bool:
-        return True
-
-    def writing(self) -> AbstractContextManager[None]:
-        raise LedgerError(f"{self.path} is an export, and can only be read.")
-
-    def verify(self, anchors: Iterable[str] = ()) -> dict[str, Any]:
-        return verify_file(self.path, anchors, self.key)
+    def reindex(self) -> None:
+        """Build the indexes again from the entries."""
+        if any(found["kind"] == "file" for found in self.file_problems()):
+            raise LedgerError(f"The entries of {self.path} are damaged, which this would hide.")
+        with self._as_ledger_errors():
+            connection = self._connect()
+            connection.execute("BEGIN IMMEDIATE")
+            drop_indexes(connection)
+            connection.execute("COMMIT")
+            connection.execute("VACUUM")  # This drops the pages that they had.
+        self.close()
+        self._need_table("pending")
 
 
 # ---- Running actions ----------------------------------------------------------------------------
@@ -1696,61 +1544,9 @@ def is_alive(ledger: Ledger, intent: Entry) -> bool:
     return False
 
 
-def remove_lock_file(ledger: Ledger, intent: Entry) -> None:
-    with suppress(OSError):  # A file that is left behind is not locked, and so means nothing.
-        os.unlink(lock_file_of(ledger, intent))
-
-
-class RunningLock:
-    """Held from before an intent commits until after its outcome has."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
-        self.file: io.FileIO | None = None
-
-    def take(self, intent: Entry) -> None:
-        path = lock_file_of(self.ledger, intent)
-        try:
-            self.file = io.FileIO(path, "w", opener=partial(os.open, mode=0o600))
-            OPEN_LOCKS.add(self.file)
-            lock_or_raise(self.file.fileno())
-        except OSError as error:
-            raise LedgerError(f"Cannot lock {path}: {error.strerror}.") from error
-
-    def handed_on(self) -> "RunningLock":
-        """The same lock, for somebody else to release."""
-        other = RunningLock(self.ledger)
-        other.file, self.file = self.file, None
-        return other
-
-    def release(self) -> None:
-        if self.file:
-            OPEN_LOCKS.discard(self.file)
-            self.file.close()
-            with suppress(OSError):
-                os.unlink(self.file.name)
-
-
-OPEN_LOCKS: set[io.FileIO] = set()
-
-
-def close_inherited_locks() -> None:
-    """A forked child would keep its parent's actions looking alive after the parent has died."""
-    while OPEN_LOCKS:
-        OPEN_LOCKS.pop().close()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=close_inherited_locks)
-
-
 # ---- Showing text safely ------------------------------------------------------------------------
 
 RED, GREEN, YELLOW, DIM = "31", "32", "33", "2"
-
-
-def shorten(text: str, width: int) -> str:
-    return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def say(line: str = "", colour: str | None = None) -> None:
@@ -1786,10 +1582,6 @@ def with_progress(items: Iterable[Any], label: str) -> Iterable[Any]:
     return counted() if sys.stderr.isatty() else items
 
 
-def brief(value: object, width: int = 60) -> str:
-    return shorten(json.dumps(value, ensure_ascii=False), width)
-
-
 # ---- The command line ---------------------------------------------------------------------------
 #
 # A command takes the ledger and the parsed options, and returns an exit code or None. The first
@@ -1810,11 +1602,11 @@ def looks_like_a_store(path: Path) -> bool:
         return file.read(16) == b"SQLite format 3\0"
 
 
-def links_to_verify(ledger: Ledger, target: str | None) -> tuple[Iterator[Link], str]:
-    """The links that `verify` was asked about, and the unit in which their places are named."""
+def verify_target(ledger: Ledger, target: str | None, anchors: list[str]) -> dict[str, Any]:
+    """Verify what a person has named: an export, another store, a session, or nothing."""
     if target is not None and os.path.exists(target):
         if not looks_like_a_store(Path(target)):
-            return file_links(Path(target), ledger.key), "line"
+            return verify_file(target, anchors, ledger.key)
         ledger = Ledger(target, ledger.key)
     elif target is not None:
         try:
@@ -1823,15 +1615,21 @@ def links_to_verify(ledger: Ledger, target: str | None) -> tuple[Iterator[Link],
             raise LedgerError(f"There is no file '{target}'. {error}") from None
     elif not ledger.path.exists():
         raise LedgerError(f"There is no ledger at {ledger.path}.")
-    return row_links(ledger.rows(), ledger.key), "seq"
+    return ledger.verify(anchors)
+
+
+def reindex_command(ledger: Ledger, options: Options) -> None:
+    """Build the store's indexes again, if verify finds one damaged."""
+    if not ledger.path.exists():
+        raise LedgerError(f"There is no ledger at {ledger.path}.")
+    ledger.reindex()
+    say("The indexes are new. While one was damaged, an action may have been taken twice.")
 
 
 def verify_command(ledger: Ledger, options: Options) -> int:
     """Check the whole store, or an exported file."""
     try:
-        links, unit = links_to_verify(ledger, options.target)
-        links_seen = with_progress(links, "verifying entry")
-        result = verify_links(links_seen, unit, options.anchor, ledger.key)
+        result = verify_target(ledger, options.target, options.anchor)
     except (LedgerError, OSError, MemoryError) as error:
         cause = "there is too little memory to verify it" if type(error) is MemoryError else error
         result = verify_links([], "seq", [], None)
@@ -1945,4 +1743,5 @@ if __name__ == "__main__":
     alone = argparse.ArgumentParser(prog="ledger", description="Verify a ledger.")
     only = alone.add_subparsers(required=True, metavar="COMMAND")
     add_verify_options(add_command(only, "verify", verify_command))
+    add_command(only, "reindex", reindex_command)
     sys.exit(run_command_line(alone, home="."))

@@ -24,7 +24,8 @@ from urllib.request import Request, urlopen
 from mcp import Client, MCPError, StdioServerParameters
 
 import coffee_agent
-from ledger import Ledger, printable, summarize
+from dict_machine.session import summarize
+from ledger import Ledger, printable
 
 STYLES = {"step": [], "tool per action": ["--tool-per-action"]}
 ROLE = "You work in a coffee shop. Use the tools to do all that the customer asks."

@@ -6,14 +6,16 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from functools import cache
-from queue import SimpleQueue
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from dict_machine.calls import Call, with_defaults
-from dict_machine.errors import Refusal, action_error, agents_code, refusal
-from dict_machine.machine import State, as_state
-from ledger import brief, printable, shorten
+from dict_machine.calls import Call, inputs_today
+from dict_machine.effects import RunningLock
+from dict_machine.errors import Refusal, action_error, catch_user_errors, refusal
+from dict_machine.machine import QUICK_KINDS
+from dict_machine.text import brief, shorten
+from dict_machine.values import State, as_state
+from ledger import Ledger, printable
 
 RECORD_TRIES = 3
 MAX_RETURNED = 100_000  # characters that are recorded of a result that is not JSON
@@ -46,14 +48,50 @@ class Outcome(NamedTuple):
     overdue: bool = False  # Whether the action is still at work.
 
 
+class Runner:
+    """Runs one call's action, and holds its running lock until the outcome has been recorded."""
+
+    def __init__(self, ledger: Ledger, record_late: Callable[[Call, Outcome], None]) -> None:
+        self.lock, self.record_late = RunningLock(ledger), record_late
+        self.unawaited: tuple[Call, Any] | None = None  # A call, and the Future of its action.
+
+    def run(self, call: Call, state: State) -> Outcome:
+        """A slow action has a thread of its own, so that its caller can stop waiting."""
+        if call.kind in QUICK_KINDS:
+            return perform(call, state)
+        timeout = call.session.machine.timeout
+        action = in_background(partial(perform, call, state))
+        self.unawaited = call, action
+        try:
+            outcome: Outcome = action.result(None if timeout is None else timeout.total_seconds())
+        except TimeoutError:
+            return ran_out_of_time(call)
+        self.unawaited = None
+        return outcome
+
+    def close(self) -> None:
+        if self.unawaited:  # It has run out of time, or somebody has pressed Ctrl-C.
+            call, action = self.unawaited
+            action.add_done_callback(partial(self._finish_late, call))
+        else:
+            self.lock.release()
+
+    def _finish_late(self, call: Call, action: Any) -> None:
+        try:
+            if action.exception() is None:
+                self.record_late(call, action.result())
+        finally:
+            self.lock.release()
+
+
 def perform(call: Call, state: State) -> Outcome:
     """Run the action. It works on copies, so a failure leaves no trace in the state."""
     machine = call.session.machine
-    inputs = deepcopy(with_defaults(machine, call.action, call.inputs))
+    inputs = deepcopy(inputs_today(machine, call.action, call.inputs))
     if call.effect_key:
         inputs["effect_key"] = call.effect_key
     try:
-        with agents_code(f"'{call.action}'", call.inputs, passes=(ServiceError,)):
+        with catch_user_errors(f"'{call.action}'", call.inputs, passes=(ServiceError,)):
             result = machine.actions[call.action](state, **inputs)
             if isinstance(result, Coroutine) and call.kind == "plain":
                 result.close()  # A wrapper has hidden that it is async, so it has no intent.
@@ -129,21 +167,6 @@ def ran_out_of_time(call: Call) -> Outcome:
 # ---- Threads -------------------------------------------------------------------------------------
 
 
-Inbox = SimpleQueue[Callable[[], None]]
-
-
-@cache
-def idle_threads_of(process: int) -> list[Inbox]:
-    """Threads are used again, because to start one is a large part of what an effect costs."""
-    return []
-
-
-def take_jobs(inbox: Inbox) -> None:
-    while True:
-        inbox.get()()
-        idle_threads_of(os.getpid()).append(inbox)
-
-
 def in_background(work: Callable[[], Outcome]) -> Any:
     """Start some work, and return its Future. The thread will not keep the process alive."""
     from concurrent.futures import Future  # Commands that take no step can do without it.
@@ -157,12 +180,7 @@ def in_background(work: Callable[[], Outcome]) -> Any:
         except BaseException as error:
             future.set_exception(error)
 
-    try:
-        inbox = idle_threads_of(os.getpid()).pop()
-    except IndexError:
-        inbox = Inbox()
-        threading.Thread(target=take_jobs, args=[inbox], daemon=True).start()
-    inbox.put(job)
+    threading.Thread(target=job, daemon=True).start()
     return future
 
 

@@ -1,43 +1,64 @@
-"""Consent: a step runs only after a person's recent yes, to that call in that state."""
+"""Consent: a step runs only under a person's recent approval.
 
-from dict_machine.calls import Call
-from dict_machine.errors import Refusal, action_error, agents_code, excerpt, refusal
-from dict_machine.machine import Workflow, as_state
-from dict_machine.session import Session, load
-from ledger import Entry, Ledger, canonical, has_passed, trusted
+An approval covers one call, in one state, once. A lasting approval also covers that caller's later
+calls of that action, with any inputs, until it ends.
+"""
+
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+
+from dict_machine.calls import Call, is_same_call
+from dict_machine.errors import Refusal, action_error, catch_user_errors, excerpt, invalid, refusal
+from dict_machine.machine import LONGEST_DURATION, Machine
+from dict_machine.session import (
+    Decision,
+    Session,
+    deadline_after,
+    earliest_live_request,
+    has_passed,
+    load,
+)
+from dict_machine.text import inputs_as_sent
+from dict_machine.values import as_state
+from ledger import Entry, Ledger, digest, from_now, trusted
 
 
-def with_approval(call: Call) -> Call:
-    """The call, with whether it needs a person, and what one has said of it."""
-    session = call.session
-    if call.action not in session.machine.approvals:
+def with_approval(ledger: Ledger, call: Call, by: str) -> Call:
+    """The call, with the approval that covers it, or marked as waiting for one, if it needs one."""
+    session, machine = call.session, call.session.machine
+    if call.is_repeat or call.is_free_read:
         return call
-    for request, answer in session.decisions:
-        if answer["kind"] == "rejection" and asks_for(request, call):
-            raise rejected(answer)
-    for request, _ in session.approved:
+    for request, answer in session.rejected:
         if asks_for(request, call):
-            return call._replace(approval=request["seq"])
-    if not needs_a_person(call):
-        return call._replace(exempt=True)
-    waiting = session.waiting
-    if waiting and asks_for(waiting, call):
-        raise awaiting_approval(waiting)
-    return call._replace(waits=True)
+            raise rejection_refusal(answer)
+    # Either of these may refuse the call, approved or not.
+    rule_asks = approval_rule_asks(call)
+    reason = machine.reason_to_ask(ledger, call.action, call.inputs)
+    for request, _ in session.approved:
+        if asks_for(request, call):  # What runs is what the person was shown.
+            return call._replace(approval=request["seq"], inputs=inputs_as_sent(request))
+    if not (rule_asks or reason):
+        return call._replace(exempt=call.action in machine.approvals)
+    if not reason and (seq := covering_request(machine, ledger, call.action, by)):
+        return call._replace(approval=seq, lasting=True)
+    if session.waiting and asks_for(session.waiting, call):
+        raise awaiting_approval(session.waiting)
+    return call._replace(waits=True, asked_because=reason)
 
 
 def asks_for(request: Entry, call: Call) -> bool:
-    """Inputs are compared as JSON, because in Python 1 == 1.0 == True."""
-    action = call.session.machine.name_now(request["action"])
-    return action == call.action and canonical(request["inputs"]) == canonical(call.inputs)
+    machine = call.session.machine
+    is_same = is_same_call(machine, call.action, call.inputs, request)
+    return is_same and is_for_this_target(machine, request)
 
 
-def needs_a_person(call: Call) -> bool:
-    rule = call.session.machine.approvals[call.action]
-    if rule is True:
-        return True
+def approval_rule_asks(call: Call) -> bool:
+    rule = call.session.machine.approvals.get(call.action, False)
+    if isinstance(rule, bool):
+        return rule
     culprit = f"The approval rule '{rule.__name__}'"
-    with agents_code(culprit, call.inputs):
+    with catch_user_errors(culprit, call.inputs):
         needed = rule(call.session.state, as_state(call.inputs))
     if not isinstance(needed, bool):  # Or a forgotten `return` would wave the call through.
         raise action_error(f"{culprit} must return True or False.", "TypeError")
@@ -46,33 +67,113 @@ def needs_a_person(call: Call) -> bool:
 
 def awaiting_approval(request: Entry) -> Refusal:
     message = f"'{request['action']}' needs a person's approval. Request {request['seq']} waits."
+    if "asked_because" in request:
+        message += f" {request['asked_because']}"
     return refusal("awaiting_approval", message, approval=request["seq"])
 
 
-def rejected(answer: Entry) -> Refusal:
+def rejection_refusal(answer: Entry) -> Refusal:
     reason = answer["inputs"].get("reason")
     ending = f": {reason}" if reason else "."
     message = f"{answer['by']} rejected this call{ending}"
     return refusal("rejected", message, approval=answer["approval"], reason=reason)
 
 
+# ---- One target: an approval for staging does not count for production ---------------------------
+
+
+def target_fields(machine: Machine, salt: str | None = None) -> Entry:
+    """What a request records of the target that it is for."""
+    if machine.target is None:
+        return {}
+    salt = salt or os.urandom(16).hex()
+    hashed = digest([salt, machine.target.identity])
+    return {"upstream": machine.target.label, "upstream_hash": f"{salt}:{hashed}"}
+
+
+def is_for_this_target(machine: Machine, entry: Entry) -> bool:
+    recorded = entry.get("upstream_hash")
+    if recorded is None:
+        return True
+    return bool(target_fields(machine, recorded.partition(":")[0]).get("upstream_hash") == recorded)
+
+
+# ---- Lasting approvals ---------------------------------------------------------------------------
+
+
+def lasting_text(request: Entry) -> str:
+    """What a person must be told before they give a lasting approval."""
+    calls = f"every later call of '{request['action']}' by {request.get('by')}"
+    return f"This also approves {calls}, with any inputs and in every conversation."
+
+
+def cover_deadline(machine: Machine, lasts: object) -> str:
+    if not isinstance(lasts, timedelta) or lasts <= timedelta(0):
+        raise invalid({"lasts": "must be a length of time, such as timedelta(hours=1)."})
+    limit = machine.approval_lifetime
+    return from_now(min(lasts, LONGEST_DURATION if limit is None else limit))
+
+
+def cover_end(machine: Machine, approval: Entry) -> str:
+    """When a lasting approval ends, by its own word or by today's limit."""
+    limit = deadline_after(approval["ts"], machine.approval_lifetime)
+    return str(min(filter(None, [approval["covers_until"], limit])))
+
+
+def lasting_approvals(machine: Machine, ledger: Ledger) -> Iterator[Decision]:
+    """Each lasting approval that has not ended. One that is damaged or erased covers nothing."""
+    for answer in ledger.pending(earliest_live_request(machine), ["lasting"]):
+        if "covers_until" not in answer or "fault" in answer:
+            continue
+        request = ledger.entry(answer["approval"])
+        is_whole = request and not {"fault", "erased_by"} & request.keys()
+        if request and is_whole and not has_passed(cover_end(machine, answer)):
+            yield Decision(request, answer)
+
+
+def covering_request(machine: Machine, ledger: Ledger, action: str, by: str) -> int | None:
+    """The seq of a request whose lasting approval covers this caller's calls of this action."""
+    for request, _ in lasting_approvals(machine, ledger):
+        is_alike = (machine.name_now(request["action"]), request["by"]) == (action, by)
+        if is_alike and is_for_this_target(machine, request):
+            return int(request["seq"])
+    return None
+
+
+# ---- Deciding ------------------------------------------------------------------------------------
+
+
 def check_decidable(
-    machine: Workflow, ledger: Ledger, seq: int, approves: bool
+    machine: Machine, ledger: Ledger, seq: int, approves: bool
 ) -> tuple[Session, Entry]:
-    """Request `seq` and its session, if it waits. A no also holds against a yes not yet used."""
+    """Request `seq` and its session, if it waits. A rejection can also take an approval back."""
     request = ledger.entry(seq) if type(seq) is int else None
     if request is None or trusted(request)["kind"] != "request":
         raise refusal("not_waiting", f"seq {excerpt(seq)} is not a request for approval.")
     session = load(machine, ledger, request["session"])
-    decidable = [session.waiting] if approves else session.live_requests
+    decidable = [session.waiting]
+    if not approves:
+        decidable += [d.request for d in [*session.approved, *lasting_approvals(machine, ledger)]]
     if any(entry and entry["seq"] == seq for entry in decidable):
         return session, request
-    fate = fate_of(ledger, session, request)
+    fate = fate_of_request(ledger, session, request)
     raise refusal("not_waiting", f"Request {seq} no longer waits: {fate}.")
 
 
-def fate_of(ledger: Ledger, session: Session, request: Entry) -> str:
-    later = ledger.own_entries(session.handle, request["seq"])
+def still_waits(machine: Machine, ledger: Ledger, seq: int) -> bool:
+    """False once a request is decided, withdrawn, lapsed or covered by a lasting approval."""
+    try:
+        _, request = check_decidable(machine, ledger, seq, approves=True)
+    except Refusal:
+        return False
+    action = machine.name_now(request["action"])
+    if not covering_request(machine, ledger, action, request["by"]):
+        return True
+    return bool(machine.reason_to_ask(ledger, action, request["inputs"]))
+
+
+def fate_of_request(ledger: Ledger, session: Session, request: Entry) -> str:
+    later = ledger.own_entries(session.session_id, request["seq"])
     for entry in reversed(later):
         if entry.get("approval") != request["seq"]:
             continue

@@ -1,15 +1,25 @@
-"""The right object: which session a call is meant for. The gate never guesses between two."""
+"""Who is calling, and which session a call means. The gate never guesses between two."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import copy
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from itertools import chain
+from typing import Literal
 
-from dict_machine.calls import Attempt, check_key, is_same_call
+from dict_machine.approvals import is_for_this_target
+from dict_machine.calls import Attempt, attempt_repeats, call_label, check_inputs
 from dict_machine.errors import Refusal, invalid, refusal
-from dict_machine.machine import QUICK_KINDS, Workflow
-from dict_machine.session import Session, load, new_session, unknown_session
-from ledger import START, Entry, Ledger, LedgerError, from_now, trusted
+from dict_machine.machine import EFFECT_KINDS, Machine
+from dict_machine.session import (
+    Session,
+    earliest_live_request,
+    load,
+    new_session,
+    session_of,
+    unknown_session,
+)
+from ledger import Entry, Ledger, LedgerError, key_hash_of, trusted
 
 MAX_HELD = 100  # unfinished sessions that are remembered for one caller
 
@@ -20,13 +30,32 @@ MAX_HELD = 100  # unfinished sessions that are remembered for one caller
 Default = Literal["last", "only", "none"]
 
 
-class Place(NamedTuple):
-    current: str | None = None  # The session that a caller used last.
+@dataclass
+class CallerSessions:
+    """What the gate remembers of a caller between calls."""
+
+    last: str | None = None  # The session that it used last.
     held: tuple[str, ...] = ()  # Those that it has used, and that were not over by then.
+
+    def move_to(self, session: Session) -> None:
+        self.let_go(session.session_id)
+        self.last = session.session_id
+        if not session.is_over:
+            self.held = (*self.held, session.session_id)[-MAX_HELD:]
+
+    def let_go(self, session_id: object) -> None:
+        self.last = None if self.last == session_id else self.last
+        self.held = tuple(other for other in self.held if other != session_id)
+
+    def become(self, other: "CallerSessions") -> None:
+        self.last, self.held = other.last, other.held
 
 
 class Caller:
-    """Who is at the gate, and what the gate remembers of them between calls."""
+    """Who is at the gate. A server keeps one for each connection, and each Gate binds a copy."""
+
+    machine: Machine
+    ledger: Ledger
 
     def __init__(self, default: Default = "last", per_action: bool = False) -> None:
         self.default = default
@@ -34,166 +63,171 @@ class Caller:
         self.name: str | None = None  # The name that its token has. It then sees only its own.
         self.client = ""  # The name that its MCP client declared.
         self.command: Callable[[str], str] = str  # A command's words, as its user must type them.
-        self.place = Place()
-        self.is_a_tool = False
+        self.sessions = CallerSessions()
+        self.tool_call: Attempt | None = None  # If this is an agent's own tool, the call of it.
 
-    def as_a_tool(self, session: object) -> "Caller":
+    def bound_to(self, machine: Machine, ledger: Ledger) -> "Caller":
+        """The same caller, with the same sessions, on one connection to the store."""
+        bound = copy(self)
+        bound.machine, bound.ledger = machine, ledger
+        return bound
+
+    def as_a_tool(self, attempt: Attempt) -> "Caller":
         """A tool is one program. It starts in the session that was meant, and keeps to its own."""
-        tool = copy(self)
-        tool.is_a_tool = True
-        tool.place = Place(None if session is None else str(session), self.place.held)
+        tool, meant = copy(self), self.resolve_session_id(attempt)
+        tool.tool_call = attempt
+        tool.sessions = CallerSessions(None if meant is None else str(meant), self.sessions.held)
         return tool
 
-    def move_to(self, session: Session) -> None:
-        held = [handle for handle in self.place.held if handle != session.handle]
-        if not session.is_over:
-            held.append(session.handle)
-        self.place = Place(session.handle, tuple(held[-MAX_HELD:]))
-
-    def let_go(self, handle: object) -> None:
-        current, held = self.place
-        others = tuple(other for other in held if other != handle)
-        self.place = Place(None if current == handle else current, others)
+    @property
+    def by(self) -> str:
+        """Who the ledger says has called."""
+        name = self.name or self.machine.signature.by
+        return f"{name} via {self.client}" if self.client else name
 
     def may_see(self, session: Session) -> bool:
         return self.name is None or self.name == session.owner
 
-
-def named_session(machine: Workflow, ledger: Ledger, caller: Caller, name: object) -> Session:
-    session = load(machine, ledger, name)
-    if not caller.may_see(session):
-        raise unknown_session(name)
-    return session
-
-
-def held_sessions(machine: Workflow, ledger: Ledger, caller: Caller) -> list[Session]:
-    """The unfinished sessions that a caller has used, the latest last."""
-    sessions = []
-    for handle in caller.place.held:
-        with suppress(Refusal, LedgerError):  # It is gone, or damaged.
-            sessions.append(load(machine, ledger, handle))
-    return [session for session in sessions if not session.is_over]
-
-
-def usual_sessions(machine: Workflow, ledger: Ledger, caller: Caller) -> list[str]:
-    """Each session that a call might mean if it names none."""
-    current, held = caller.place
-    if caller.is_a_tool and current:
-        return [current]
-    if caller.default == "none":
-        return []
-    if caller.default == "only" and held not in ((), (current,)):
-        unfinished = [session.handle for session in held_sessions(machine, ledger, caller)]
-        if unfinished:
-            return unfinished
-    return [current] if current else []
-
-
-def meant_session(machine: Workflow, ledger: Ledger, caller: Caller, attempt: Attempt) -> object:
-    """The session that a call names, or the only one that it can mean, or None."""
-    if attempt.names_a_session:
-        return attempt.session
-    usual = usual_sessions(machine, ledger, caller)
-    return usual[0] if len(usual) == 1 else None
-
-
-def session_for_step(
-    machine: Workflow, ledger: Ledger, caller: Caller, attempt: Attempt
-) -> Session:
-    """The session that a step names, or its caller's usual one, or a new one."""
-    name = meant_session(machine, ledger, caller, attempt)
-    if name is not None:
-        return named_session(machine, ledger, caller, name)
-    if attempt.action in machine.free_reads:
-        return Session(machine)
-    usual = usual_sessions(machine, ledger, caller)
-    if usual:
-        for session, _ in uses_of_key(machine, ledger, check_key(attempt)):
-            if caller.may_see(session):  # The key says which it is.
-                return session
-        message = f"This connection has {len(usual)} unfinished sessions, so a step must name one."
-        raise refusal("session_required", message, sessions=usual)
-    return new_session(machine, ledger, caller.name)
-
-
-# ---- Retries -------------------------------------------------------------------------------------
-
-
-def session_of_retry(ledger: Ledger, caller: Caller, session: Session, attempt: Attempt) -> Session:
-    """A retry may have lost its session. It goes back to the session of its first try."""
-    machine, key = session.machine, check_key(attempt)
-    if attempt.action in machine.free_reads:
+    def load_session(self, session_id: object) -> Session:
+        session = load(self.machine, self.ledger, session_id)
+        if not self.may_see(session):
+            raise unknown_session(session_id)
         return session
-    if key in session.used_keys:
-        check_use_of_key(machine, attempt, ledger.entry(session.used_keys[key]))
-        return session
-    if attempt.names_a_session:
-        return session
-    for other, use in uses_of_key(machine, ledger, key):
-        if caller.may_see(other):
-            check_use_of_key(machine, attempt, use)
-            return other
-    if is_untouched(session) and not session.intent:
-        for other in same_first_steps(machine, ledger, attempt):
-            if caller.may_see(other):
-                return other
-    return session
+
+    def held_sessions(self) -> list[Session]:
+        """The unfinished sessions that this caller has used, the latest last."""
+        sessions = []
+        for session_id in self.sessions.held:
+            with suppress(Refusal, LedgerError):  # It is gone, or damaged.
+                sessions.append(load(self.machine, self.ledger, session_id))
+        return [session for session in sessions if not session.is_over]
+
+    def usual_session_ids(self) -> list[str]:
+        """Each session that a call might mean if it names none."""
+        last = self.sessions.last
+        if self.tool_call and last:
+            return [last]
+        if self.default == "none":
+            return []
+        if self.default == "only" and self.sessions.held not in ((), (last,)):
+            unfinished = [session.session_id for session in self.held_sessions()]
+            if unfinished:
+                return unfinished
+        return [last] if last else []
+
+    def resolve_session_id(self, attempt: Attempt) -> object:
+        """The session that a call names, or the only one that it can mean, or None."""
+        if attempt.names_a_session:
+            return attempt.session
+        usual = self.usual_session_ids()
+        return usual[0] if len(usual) == 1 else None
+
+    def find_session(self, attempt: Attempt) -> Session:
+        """The session that a step names; or that of its first try; or the usual; or a new one."""
+        if attempt.names_a_session:
+            return self.load_session(attempt.session)
+        usual = self._current_sessions()
+        current = usual[0] if len(usual) == 1 else None
+        if attempt.action in self.machine.free_reads:
+            return current or Session(self.machine)
+        if current and attempt.key_hash in current.used_keys:
+            return current
+        for session in filter(self.may_see, self._sessions_with_key(attempt)):
+            return session
+        if len(usual) > 1:
+            why = f"This connection has {len(usual)} unfinished sessions, so a step must name one."
+            raise refusal("session_required", why, sessions=[s.session_id for s in usual])
+        session = current or new_session(self.machine, self.ledger, self.name)
+        return self._session_with_same_call(session, attempt) or session
+
+    def _current_sessions(self) -> list[Session]:
+        """A finished session takes no more steps, so it is current only if a tool was given it."""
+        named = self.tool_call and self.tool_call.session
+        sessions = map(self.load_session, self.usual_session_ids())
+        return [s for s in sessions if not s.finished or s.session_id == named]
+
+    def _sessions_with_key(self, attempt: Attempt) -> Iterator[Session]:
+        if not (attempt.idempotency_key and attempt.key_hash):
+            return
+        in_clear = self.ledger.matching("idempotency_key", attempt.idempotency_key)  # Formats 1-3.
+        for entry in map(
+            trusted, chain(in_clear, self.ledger.matching("key_hash", attempt.key_hash))
+        ):
+            if not entry["session"]:
+                continue
+            session = load(self.machine, self.ledger, entry["session"])
+            # A rejected or lapsed request leaves its key free, but still leads its own retry here.
+            is_newest_ask = entry["kind"] == "request" and entry["seq"] > session.position_seq
+            is_retry = is_newest_ask and attempt_repeats(self.machine, attempt, entry)
+            if is_retry or use_of_key(self.ledger, session, attempt.key_hash):
+                yield session
+
+    def _session_with_same_call(self, session: Session, attempt: Attempt) -> Session | None:
+        """A session in the same state, where this call is in doubt, runs, or was asked about."""
+        machine, action = self.machine, attempt.name
+        if not (machine.kinds.get(action) in EFFECT_KINDS or action in machine.approvals):
+            return None
+        if session.intent or session.doubt or session.is_over:
+            return None  # Its own session has something to say first.
+        try:
+            label = call_label(session, action, check_inputs(machine, action, attempt))
+        except Refusal:
+            return None
+        found = {}
+        for entry in map(trusted, self._pending_with_label(label)):
+            other = load(machine, self.ledger, entry["session"])
+            standing = standing_of(other, entry)
+            if standing == "effect" and action in machine.once and session.last_step:
+                return None  # `once` answers first, and its caller stays in the session it chose.
+            if standing and self.may_see(other):
+                found["own" if other.session_id == session.session_id else standing] = other
+        weightiest_first = "own", "effect", "rejected", "approved", "waiting"
+        return next((found[standing] for standing in weightiest_first if standing in found), None)
+
+    def _pending_with_label(self, label: str) -> Iterator[Entry]:
+        machine, ledger = self.machine, self.ledger
+        workflow = machine.signature.workflow
+        for entry in ledger.unlabelled_pending(workflow):  # Another version wrote it.
+            session = session_of(machine, ledger.history(entry["session"]) or [entry])
+            ledger.label_pending(
+                entry, workflow, call_label(session, entry["action"], entry["inputs"])
+            )
+        return ledger.labelled_pending(workflow, label, earliest_live_request(machine))
 
 
-def uses_of_key(
-    machine: Workflow, ledger: Ledger, key: str | None
-) -> Iterator[tuple[Session, Entry]]:
-    """The steps, open tries and requests that have an idempotency key. A refusal uses none."""
-    if key is None:
-        return
-    for entry in map(trusted, ledger.matching("idempotency_key", key)):
-        if not entry["session"]:
-            continue
-        session = load(machine, ledger, entry["session"])
-        is_open_request = entry["kind"] == "request" and entry["seq"] > session.position_seq
-        if key in session.used_keys:
-            yield session, ledger.entry(session.used_keys[key]) or entry
-        elif is_open_request or is_among(entry, [*session.tries, *session.contradictions]):
-            yield session, entry
+def standing_of(session: Session, entry: Entry) -> str | None:
+    """How a request or an intent stands in its session, if it is still open."""
+    if not is_for_this_target(session.machine, entry):
+        return None
+    open_entries = {
+        "effect": [e for e in (session.running, session.doubt) if e and session.is_effect(e)],
+        "rejected": [decision.request for decision in session.rejected],
+        "approved": [decision.request for decision in session.approved],
+        "waiting": [session.waiting] if session.waiting else [],
+    }
+    for standing, entries in open_entries.items():
+        if any(other["seq"] == entry["seq"] for other in entries):
+            return standing
+    return None
 
 
-def check_use_of_key(machine: Workflow, attempt: Attempt, earlier: Entry | None) -> None:
-    if earlier and not is_same_call(machine, attempt, earlier):
+# ---- Idempotency keys ----------------------------------------------------------------------------
+
+
+def use_of_key(ledger: Ledger, session: Session, key_hash: str) -> Entry | None:
+    """The step, open try or live request that has an idempotency key. A refusal uses none."""
+    if key_hash in session.used_keys:
+        return ledger.entry(session.used_keys[key_hash])
+    open_entries = [*session.open_intents, *session.contradictions, *session.live_requests]
+    return next((entry for entry in open_entries if key_hash_of(entry) == key_hash), None)
+
+
+def step_with_same_key(ledger: Ledger, session: Session, attempt: Attempt) -> int | None:
+    """The seq of the step that this attempt retries. To reuse a key for another call is refused."""
+    if not attempt.key_hash:
+        return None
+    earlier = use_of_key(ledger, session, attempt.key_hash)
+    if earlier and not attempt_repeats(session.machine, attempt, earlier):
         use = "by a call that is now erased" if "erased_by" in earlier else "for another call"
         raise invalid({"idempotency_key": f"was used at seq {earlier['seq']}, {use}."})
-
-
-def is_untouched(session: Session) -> bool:
-    """Whether a step in it would be the very same as a step in a new session."""
-    if session.position != START or session.topic:
-        return False
-    # One that began by itself counts even if `initial` has changed since, as a date in it would.
-    return "unasked" in (session.first or {}) or session.state == session.machine.initial
-
-
-def is_among(entry: Entry, others: list[Entry]) -> bool:
-    return any(other["seq"] == entry["seq"] for other in others)
-
-
-def earliest_live_request(machine: Workflow) -> str:
-    """The time before which every request, and every yes, has lapsed."""
-    if machine.approval_lifetime is None:
-        return ""
-    return str(from_now(-machine.approval_lifetime))
-
-
-def same_first_steps(machine: Workflow, ledger: Ledger, attempt: Attempt) -> Iterator[Session]:
-    """The sessions whose first step is this call, and waits, is approved, runs or is in doubt."""
-    action = attempt.action
-    if not (isinstance(action, str) and action in machine.edges[START]):
-        return
-    if machine.kinds[action] in QUICK_KINDS and action not in machine.approvals:
-        return
-    for name in machine.names_ever(action):
-        for entry in map(trusted, ledger.pending(earliest_live_request(machine), name)):
-            if not is_same_call(machine, attempt, entry):
-                continue
-            session = load(machine, ledger, entry["session"])
-            effects = [e for e in (session.running, session.doubt) if e and session.is_effect(e)]
-            if is_untouched(session) and is_among(entry, [*session.live_requests, *effects]):
-                yield session
+    return session.used_keys.get(attempt.key_hash)

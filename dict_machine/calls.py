@@ -1,13 +1,22 @@
-"""A call in its two forms: an Attempt as it was sent, and a Call that has passed the checks."""
+"""A call in its two forms, as it was sent and as it passed the checks; and "the same call"."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from dict_machine.errors import Refusal, invalid
-from dict_machine.inputs import NAME_INPUT, checked_inputs, is_absent, merged_inputs
-from dict_machine.machine import Workflow
+from dict_machine.errors import Refusal, excerpt, invalid
+from dict_machine.inputs import (
+    NAME_INPUT,
+    checked_inputs,
+    is_absent,
+    json_copy,
+    merged_inputs,
+    recorded_value,
+)
+from dict_machine.machine import Machine
 from dict_machine.session import Session
-from ledger import Entry, printable, shorten
+from dict_machine.text import shorten
+from dict_machine.values import normalize_numbers, same_json
+from ledger import Entry, digest, printable
 
 
 class Attempt(NamedTuple):
@@ -16,8 +25,8 @@ class Attempt(NamedTuple):
     action: object
     inputs: Mapping[str, Any]
     session: object = None
-    idempotency_key: object = None
-    unreadable: Refusal | None = None  # Why the inputs could not be read, if they could not.
+    idempotency_key: str | None = None
+    unreadable: Refusal | None = None  # Why the arguments could not be read, if they could not.
 
     @property
     def name(self) -> str:
@@ -27,6 +36,11 @@ class Attempt(NamedTuple):
     def names_a_session(self) -> bool:
         return not is_absent("session", self.session)
 
+    @property
+    def key_hash(self) -> str | None:
+        """All that is recorded of the idempotency key, which may name a customer."""
+        return self.idempotency_key and digest(self.idempotency_key)
+
 
 class Call(NamedTuple):
     """A call that has passed the checks."""
@@ -35,12 +49,14 @@ class Call(NamedTuple):
     action: str
     inputs: dict[str, Any]
     kind: str
-    idempotency_key: str | None = None
+    key_hash: str | None = None
     once: str | None = None  # Its mark, if it may be taken only once.
     effect_key: str | None = None
-    waits: bool = False  # Whether a person has yet to be asked.
+    waits: bool = False  # Whether a person has yet to be asked...
+    asked_because: str | None = None  # ...and why, if the reason is not its approval rule.
     exempt: bool = False  # Whether its approval rule found that it needs none.
     approval: int | None = None  # The seq of the request that a person approved.
+    lasting: bool = False  # Whether that request was another call's, whose approval lasts.
     intent: Entry | None = None  # The entry that announced it, once one has.
     began_after: int | None = None  # The seq of its session's last step at that time.
     is_repeat: bool = False  # Whether an earlier try of it is in doubt.
@@ -51,52 +67,93 @@ class Call(NamedTuple):
 
 
 def read_step(
-    machine: Workflow, action: object, inputs: object, beside: Mapping[str, Any], **names: object
+    machine: Machine, action: object, inputs: object, beside: Mapping[str, Any], **names: object
 ) -> Attempt:
-    """A step's arguments, sorted out. `names` are its session and its idempotency key."""
+    """A step's arguments, sorted out. `names` are its session and its idempotency_key."""
     try:
         given = merged_inputs(inputs, beside)
         own = machine.schemas.get(action, {}) if isinstance(action, str) else {}
-        for name in names.keys() & given.keys() - own.keys():  # Models put these among the inputs.
-            misplaced = given.pop(name)
+        misplaced = names.keys() & given.keys() - own.keys() if machine.repairs_inputs else ()
+        for name in misplaced:  # Models put these among the inputs.
+            value = given.pop(name)
             if is_absent(name, names[name]):
-                names[name] = misplaced
-            elif not is_absent(name, misplaced) and misplaced != names[name]:
+                names[name] = value
+            elif not is_absent(name, value) and value != names[name]:
                 raise invalid({name: "was given twice, with different values."})
+        key = check_key(names["idempotency_key"])
     except Refusal as refused:
-        return Attempt(action, {"inputs": inputs, **beside}, **names, unreadable=refused)
-    return Attempt(action, given, **names, unreadable=None)
+        return Attempt(action, {"inputs": inputs, **beside}, names["session"], None, refused)
+    if action in machine.free_reads:  # It is always safe to run again.
+        key = None
+    return Attempt(action, given, names["session"], key)
 
 
-def check_key(attempt: Attempt) -> str | None:
-    if attempt.idempotency_key is None:
-        return None
+def check_key(given: object) -> str | None:
     name = "idempotency_key"
-    key: str | None = checked_inputs({name: NAME_INPUT}, {name: attempt.idempotency_key})[name]
+    key: str | None = checked_inputs({name: NAME_INPUT}, {name: given})[name]
     if key and not key.isprintable():
         raise invalid({name: "must not hold control characters."})
     return key
 
 
-def check_inputs(machine: Workflow, action: str, attempt: Attempt) -> dict[str, Any]:
+def check_inputs(machine: Machine, action: str, attempt: Attempt) -> dict[str, Any]:
     if attempt.unreadable:  # Only now: a wrong step matters more than its inputs.
         raise attempt.unreadable
-    owners = {name: owner for owner, schemas in machine.schemas.items() for name in schemas}
-    return checked_inputs(machine.schemas[action], attempt.inputs, owners)
+    if machine.repairs_inputs:
+        owners = {name: owner for owner, schemas in machine.schemas.items() for name in schemas}
+        return checked_inputs(machine.schemas[action], attempt.inputs, owners)
+    inputs = {}
+    for name, value in attempt.inputs.items():
+        try:
+            inputs[json_copy(name)] = json_copy(value)
+        except ValueError as error:
+            raise invalid({excerpt(name): f"{error}."}) from None
+    return inputs
 
 
-def with_defaults(machine: Workflow, action: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Recorded inputs, and the default of any input that their action has gained since."""
-    schemas = machine.schemas[action].items()
-    return {name: schema["default"] for name, schema in schemas if "default" in schema} | {**inputs}
+def inputs_today(machine: Machine, action: str, recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """Recorded inputs as the action takes them now, with the default of any that it has gained."""
+    inputs = dict(recorded)
+    schemas = machine.schemas.get(action, {}) if machine.repairs_inputs else {}
+    for name, schema in schemas.items():
+        if name in inputs or "default" in schema:
+            inputs[name] = recorded_value(schema, inputs.get(name, schema.get("default")))
+    return inputs
 
 
-def is_same_call(machine: Workflow, attempt: Attempt, earlier: Entry) -> bool:
-    action = machine.name_now(earlier["action"])
-    if attempt.action != action or action not in machine.actions:
+# ---- The same call -------------------------------------------------------------------------------
+
+
+def call_identity(machine: Machine, action: str, inputs: Mapping[str, Any]) -> str:
+    """Two calls are the same if they have one action, and inputs that are equal as JSON."""
+    action = machine.name_now(action)
+    return digest([action, normalize_numbers(inputs_today(machine, action, inputs))])
+
+
+def is_same_call(machine: Machine, action: str, inputs: Mapping[str, Any], earlier: Entry) -> bool:
+    recorded = call_identity(machine, earlier["action"], earlier["inputs"])
+    return call_identity(machine, action, inputs) == recorded
+
+
+def attempt_repeats(machine: Machine, attempt: Attempt, earlier: Entry) -> bool:
+    """Whether an attempt, once its inputs are converted, is the same call as an entry's."""
+    if attempt.name not in machine.actions:
         return False
     try:
-        inputs = check_inputs(machine, action, attempt)
+        inputs = check_inputs(machine, attempt.name, attempt)
     except Refusal:
         return False
-    return inputs == with_defaults(machine, action, earlier["inputs"])
+    return is_same_call(machine, attempt.name, inputs, earlier)
+
+
+def call_label(session: Session, action: str, inputs: Mapping[str, Any]) -> str:
+    """What the ledger's index knows a call by. It is the same in each session with that state."""
+    # Only what differs from the start counts, since `initial` may hold something like today's date.
+    start = session.machine.initial | session.default_start
+    state = {
+        name: value
+        for name, value in session.recorded.items()
+        if name not in start or not same_json(value, start[name])
+    }
+    identity = call_identity(session.machine, action, inputs)
+    return digest([identity, normalize_numbers(state), session.topic])

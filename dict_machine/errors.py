@@ -9,9 +9,9 @@ from difflib import get_close_matches
 from itertools import islice
 from typing import Any
 
-from ledger import printable, shorten, warn
-
-MAX_INTEGER = 2**53 - 1  # beyond this, JavaScript clients round
+from dict_machine.text import shorten
+from dict_machine.values import MAX_INTEGER
+from ledger import printable, warn
 
 
 class MachineError(Exception):
@@ -31,12 +31,16 @@ class Refusal(Exception):
         return str(self.fields["error"])
 
 
+class GateRefusal(Refusal):
+    """A refusal in the gate's own words, with the fields of its reply."""
+
+
 class Cancelled(BaseException):
     """Nobody wants this call any more. It is no Exception, so that no agent's code hides it."""
 
 
 def refusal(error: str, message: str, **fields: Any) -> Refusal:
-    made = Refusal(message)
+    made = GateRefusal(message)
     made.fields = {"error": error, **fields}
     return made
 
@@ -98,22 +102,20 @@ def crash(culprit: str, error: BaseException) -> Refusal:
 
 
 @contextmanager
-def agents_code(
+def catch_user_errors(
     culprit: str, inputs: Collection[str] = (), passes: tuple[type[Exception], ...] = ()
 ) -> Iterator[None]:
     """Run something that an agent's author wrote. Whatever it raises comes out as a Refusal."""
     try:
         yield
-    except (KeyboardInterrupt, Cancelled):
+    except (KeyboardInterrupt, Cancelled, GateRefusal):
         raise
     except passes:
         raise
-    except Refusal as no:
-        if no.fields != {"error": "validation_failed"}:
-            raise  # It is the gate's own, on its way through a tool.
-        reason = excerpt(str(no))
+    except Refusal as refused:
+        reason = excerpt(str(refused))
         only_input = next(iter(inputs)) if len(inputs) == 1 else "inputs"
-        details = {excerpt(str(no.about or "")) or only_input: reason}
+        details = {excerpt(str(refused.about or "")) or only_input: reason}
         raise refusal("validation_failed", reason, reason=reason, details=details) from None
     except BaseException as error:  # sys.exit too: it must not end the server.
         raise crash(culprit, error) from None

@@ -1,33 +1,25 @@
-"""The gate: admit a step, perform it, record it. Start at Gate.step.
+"""The gate takes each call through its stages, and owns the transactions. Start at Gate.step."""
 
-An action that only computes does all three in one transaction, so two rivals cannot both see an
-unpaid order. Any other puts its intent on disk first and runs with no lock on the store, so a
-crash cannot hide it.
-"""
-
-import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from functools import partial
-from pathlib import Path
+from contextlib import ExitStack, closing, contextmanager
+from copy import copy
+from datetime import timedelta
 from typing import Any, NamedTuple
 
-from dict_machine.actions import Outcome, in_background, perform, ran_out_of_time, tries_to_record
-from dict_machine.approvals import awaiting_approval, check_decidable
-from dict_machine.callers import (
-    Caller,
-    Place,
-    held_sessions,
-    meant_session,
-    named_session,
-    session_for_step,
-    session_of_retry,
+from dict_machine.actions import Outcome, Runner, tries_to_record
+from dict_machine.approvals import awaiting_approval, check_decidable, cover_deadline, with_approval
+from dict_machine.callers import Caller, CallerSessions, step_with_same_key
+from dict_machine.calls import Attempt, Call, read_step
+from dict_machine.effects import (
+    RunningLock,
+    check_at_rest,
+    check_in_doubt,
+    check_settlement,
+    check_store_is_not_lost,
 )
-from dict_machine.calls import Attempt, Call, check_key, read_step
-from dict_machine.doubt import check_at_rest, check_in_doubt, check_settlement
-from dict_machine.errors import Refusal, agents_code, refusal
+from dict_machine.errors import Refusal, catch_user_errors, refusal
 from dict_machine.inputs import NAME_INPUT, checked_inputs
-from dict_machine.machine import QUICK_KINDS, Reply, State, Workflow, as_state, for_a_client
+from dict_machine.machine import ACTIVE_HOME, QUICK_KINDS, Machine, Reply
 from dict_machine.records import (
     record_ending,
     record_intent,
@@ -39,6 +31,7 @@ from dict_machine.records import (
 )
 from dict_machine.replies import (
     accepted,
+    add_retry_hint,
     answered_again,
     is_lost,
     not_recorded,
@@ -48,50 +41,39 @@ from dict_machine.replies import (
     session_in_full,
     session_missing,
     unfinished_sessions,
-    with_a_way_on,
-    with_what_is_left_behind,
+    warn_of_open_session,
 )
 from dict_machine.rules import check_fork, check_fork_point, check_step
 from dict_machine.schemas import input_schemas
-from dict_machine.session import Session, history_of, load, new_session
-from ledger import Ledger, LedgerError, RunningLock, from_now, os_user, warn
+from dict_machine.session import Session, deadline_in, history_of, load, new_session
+from dict_machine.values import State, as_state, for_a_client
+from ledger import Ledger, LedgerError, os_user, warn
 
 
-class Machine(Workflow):
-    """A workflow that can be opened on a store. Workflow lists the arguments."""
-
-    @contextmanager
-    def open(self, home: str | os.PathLike[str] | None = None) -> Iterator["Gate"]:
-        """A gate on the store in that folder, or on the one that the server uses."""
-        with closing(Ledger(Path(home or self.default_home(), "ledger.sqlite3"))) as ledger:
-            ledger.signature = self.signature
-            yield Gate(self, ledger)
-
-
-class Terms(NamedTuple):
+class CallOptions(NamedTuple):
     """What a server asks of one call."""
 
     check_wanted: Callable[[], None] = lambda: None  # It raises if the call has been cancelled.
     on_admitted: Callable[[], None] = lambda: None  # The cue to take other calls.
-    approval: int | None = None  # The call may run only on the yes to this request.
+    approval: int | None = None  # The call may run only if this request is approved.
 
 
 class Gate:
     """One caller's way into a machine. Its methods reply as the MCP tools do."""
 
-    def __init__(self, machine: Workflow, ledger: Ledger, caller: Caller | None = None) -> None:
+    def __init__(self, machine: Machine, ledger: Ledger, caller: Caller | None = None) -> None:
         self.machine, self.ledger = machine, ledger
-        self.caller = caller or Caller()
-        self.terms = Terms()
+        self.caller = (caller or Caller()).bound_to(machine, ledger)
+        self.options = CallOptions()
 
     @property
     def current(self) -> str | None:
-        """The session that this caller used last."""
-        return self.caller.place.current
+        """The session that this caller used last. Steps go on in it, unless it has finished."""
+        return self.caller.sessions.last
 
     @current.setter
     def current(self, session: str | None) -> None:
-        self.caller.place = Place(session)
+        self.caller.sessions.become(CallerSessions(session))
 
     # ---- One step --------------------------------------------------------------------------------
 
@@ -108,87 +90,79 @@ class Gate:
         names = {"session": session, "idempotency_key": idempotency_key}
         attempt = read_step(self.machine, action, inputs, beside, **names)
         in_a_tool = self.ledger.is_writing
-        lock = RunningLock(self.ledger)
+        runner = Runner(self.ledger, self._record_late_outcome)
         try:
-            with self._writing():
+            with closing(runner), ExitStack() as transaction:
+                transaction.enter_context(self._writing())  # Rivals wait until this commits.
+                check_store_is_not_lost(self.machine, self.ledger, attempt)
                 meant = Session(self.machine)  # No session, until we know which one is meant.
-                try:  # Admit it...
-                    meant = session_for_step(self.machine, self.ledger, self.caller, attempt)
-                    meant = session_of_retry(self.ledger, self.caller, meant, attempt)
-                    if check_key(attempt) in meant.used_keys:
-                        return self._answer_again(meant, attempt)
-                    call = check_step(self.ledger, meant, attempt)
-                    self._check_terms(call, in_a_tool)
-                except Refusal as refused:
-                    return self._refuse(meant, attempt, refused)
-                if call.waits:
-                    return self._ask_a_person(call)
-                state = meant.state
-                if call.kind in QUICK_KINDS:  # ...then perform it, and record it.
-                    return self._record(call, perform(call, state))
-                call = self._announce(call, lock)
-            # The transaction has ended, so the intent is on disk and the store is free.
-            self.terms.on_admitted()
-            return self._perform_slowly(call, state, lock)
-        except LedgerError as error:
-            return not_recorded(self.caller, attempt, error)
-        finally:
-            lock.release()
+                try:
+                    meant = self.caller.find_session(attempt)
+                    if earlier := step_with_same_key(self.ledger, meant, attempt):
+                        return self._answer_again(meant, earlier)  # A retry runs nothing.
 
-    def _check_terms(self, call: Call, in_a_tool: bool) -> None:
-        self.terms.check_wanted()
-        if self.terms.approval not in (None, call.approval):
-            why = f"The session has moved on since request {self.terms.approval}, so nothing ran."
+                    # 1. Check: no open doubt, an edge of the graph, sound inputs, and `once`.
+                    call = check_step(self.ledger, meant, attempt)
+
+                    # 2. Consent: find a person's approval, if the call needs one.
+                    call = with_approval(self.ledger, call, self.caller.by)
+                    self._check_options(call, in_a_tool)
+                except Refusal as refused:
+                    return self._refuse(meant, attempt, refused)  # It is recorded too.
+                if call.waits:  # Nothing runs. Once it is approved, the caller sends it again.
+                    return self._ask_a_person(call)
+
+                # 3. Intent: say on disk what is about to be done, and unlock the store. If we die
+                #    after this, an effect is in doubt. An action that only computes needs none.
+                state = meant.state
+                if call.kind not in QUICK_KINDS:
+                    call = self._record_intent(call, runner.lock)
+                    transaction.close()  # This commits.
+                    self.options.on_admitted()
+
+                # 4. Run the action, on a copy of the state.
+                outcome = runner.run(call, state)
+
+                # 5. Record how it ended: as a step, a refusal or a doubt. Only then reply.
+                return self._record_outcome(call, outcome)
+        except LedgerError as error:  # The store failed before any effect had begun.
+            return not_recorded(self.caller, attempt, error)
+
+    def _check_options(self, call: Call, in_a_tool: bool) -> None:
+        self.options.check_wanted()
+        if self.options.approval not in (None, call.approval) and not call.lasting:
+            why = f"The session has moved on since request {self.options.approval}, so nothing ran."
             raise refusal("not_waiting", why)
         # So a tool that fails can always be rolled back.
         if in_a_tool and (call.kind not in QUICK_KINDS or call.waits or call.approval):
             why = f"'{call.action}' is an effect, a read or needs approval, so no tool may take it."
             raise refusal("invalid_transition", f"{why} Take it as a step of its own.")
 
-    def _answer_again(self, session: Session, attempt: Attempt) -> Reply:
-        self.caller.move_to(session)
-        seq = session.used_keys[str(check_key(attempt))]
-        return answered_again(self.caller, self.ledger, session, seq)
+    def _answer_again(self, session: Session, seq: int) -> Reply:
+        self.caller.sessions.move_to(session)
+        return answered_again(self.caller, session, seq)
 
     def _ask_a_person(self, call: Call) -> Reply:
         request = record_request(self.ledger, call)
-        self.caller.move_to(call.session)
+        self.caller.sessions.move_to(call.session)
         waits = awaiting_approval(request)
         return refused_reply(self.caller, call.action, waits, call.session, request)
 
-    def _announce(self, call: Call, lock: RunningLock) -> Call:
+    def _record_intent(self, call: Call, lock: RunningLock) -> Call:
         if call.is_free_read:  # It moves nothing, so nothing need wait for it.
             return call
         intent = record_intent(self.ledger, call)
         lock.take(intent)
-        self.caller.move_to(call.session)
+        self.caller.sessions.move_to(call.session)
         return call._replace(intent=intent, began_after=call.session.position_seq)
 
-    def _record(self, call: Call, outcome: Outcome) -> Reply:
-        ending = record_outcome(self.ledger, call, outcome)
-        self.caller.move_to(call.session)
-        return outcome_reply(self.caller, ending, outcome)
-
-    # ---- A step that is slow ---------------------------------------------------------------------
-
-    def _perform_slowly(self, call: Call, state: State, lock: RunningLock) -> Reply:
-        """The action has a thread of its own, so that its caller can stop waiting."""
-        timeout = self.machine.timeout
-        action = in_background(partial(perform, call, state))
-        outcome = None
-        try:
-            outcome = action.result(None if timeout is None else timeout.total_seconds())
-        except TimeoutError:
-            return self._record_slow(call, ran_out_of_time(call))
-        finally:
-            if outcome is None:  # It has run out of time, or somebody has pressed Ctrl-C.
-                action.add_done_callback(partial(self._record_unawaited, call, lock.handed_on()))
-        return self._record_slow(call, outcome)
-
-    def _record_slow(self, call: Call, outcome: Outcome) -> Reply:
-        """A known outcome is worth more than one try: the alternative is a doubt."""
+    def _record_outcome(self, call: Call, outcome: Outcome) -> Reply:
+        if call.kind in QUICK_KINDS:  # The step's own transaction is still open.
+            ending = record_outcome(self.ledger, call, outcome)
+            self.caller.sessions.move_to(call.session)
+            return outcome_reply(self.caller, ending, outcome)
         failures = []
-        for kept in tries_to_record(call, outcome):
+        for kept in tries_to_record(call, outcome):  # To give up would leave a doubt.
             try:
                 with self._transaction():
                     return outcome_reply(self.caller, record_ending(self.ledger, call, kept), kept)
@@ -198,14 +172,10 @@ class Gate:
         warn(reply["message"])  # Its caller may be gone, and then this is the only trace.
         return reply
 
-    def _record_unawaited(self, call: Call, lock: RunningLock, action: Any) -> None:
+    def _record_late_outcome(self, call: Call, outcome: Outcome) -> None:
         """The caller has gone on to other things, so this needs a connection of its own."""
-        try:
-            if action.exception() is None:
-                with closing(Ledger(self.ledger.path, self.ledger.key)) as ledger:
-                    Gate(self.machine, ledger, self.caller)._record_slow(call, action.result())
-        finally:
-            lock.release()
+        with closing(self.ledger.another()) as ledger:
+            Gate(self.machine, ledger, self.caller)._record_outcome(call, outcome)
 
     # ---- The other tools -------------------------------------------------------------------------
 
@@ -216,10 +186,10 @@ class Gate:
         # It does not rest on the current session, so that it is a way out of a damaged one.
         def reset(named: Session) -> Reply:
             checked_inputs({"session": NAME_INPUT}, unknown)
-            held = held_sessions(self.machine, self.ledger, self.caller)
-            left = [named] if named.handle else held[-1:]
-            self.caller.let_go(meant_session(self.machine, self.ledger, self.caller, attempt))
-            return with_what_is_left_behind(self.begin("reset_session", {}), left)
+            held = self.caller.held_sessions()
+            left = [named] if named.session_id else held[-1:]
+            self.caller.sessions.let_go(self.caller.resolve_session_id(attempt))
+            return warn_of_open_session(self.begin("reset_session", {}), left)
 
         return self._try(attempt, reset)
 
@@ -234,11 +204,11 @@ class Gate:
         def fork(old: Session) -> Reply:
             schemas = {"sequence_id": {"type": "integer"}, "session": NAME_INPUT}
             seq = checked_inputs(schemas, attempt.inputs)["sequence_id"]
-            if not old.handle:
+            if not old.session_id:
                 old = self._session_with(seq)
             check_at_rest(old)
             check_fork_point(self.ledger, old, seq)
-            return self.take_over(old.handle, "fork_at", {"sequence_id": seq}, at=seq)
+            return self.take_over(old.session_id, "fork_at", {"sequence_id": seq}, at=seq)
 
         return self._try(attempt, fork, in_usual_session=True)
 
@@ -254,18 +224,20 @@ class Gate:
         """A session's state, next actions and recent history; or the newest unfinished ones."""
         attempt = Attempt("get_session", unknown, session)
         try:
+            if not self.ledger.is_writing:
+                self.ledger.update_watermark()
             try:
                 checked_inputs({"session": NAME_INPUT}, unknown)
-                name = meant_session(self.machine, self.ledger, self.caller, attempt)
+                name = self.caller.resolve_session_id(attempt)
                 if name is None:
-                    return unfinished_sessions(self.caller, self.machine, self.ledger)
-                found, reply = session_in_full(self.caller, self.machine, self.ledger, name)
+                    return unfinished_sessions(self.caller)
+                found, reply = session_in_full(self.caller, name)
             except Refusal as refused:
                 reply = refused_reply(self.caller, attempt.name, refused, None, None)
-                return with_a_way_on(reply, self.caller, self.machine, self.ledger, attempt)
+                return add_retry_hint(reply, self.caller, attempt)
         except LedgerError as error:
             return not_recorded(self.caller, attempt, error)
-        self.caller.move_to(found)
+        self.caller.sessions.move_to(found)
         return reply
 
     # ---- What an agent builds its own tools from -------------------------------------------------
@@ -279,13 +251,12 @@ class Gate:
 
         def call_it(_: Session) -> Reply:
             inputs = checked_inputs(schemas, given)
-            meant = meant_session(self.machine, self.ledger, self.caller, named)
-            caller = self.caller.as_a_tool(meant)
-            gate, start = Gate(self.machine, self.ledger, caller), caller.place
-            with agents_code(f"'{tool.__name__}'", inputs, passes=(LedgerError,)), self._writing():
+            gate = Gate(self.machine, self.ledger, self.caller.as_a_tool(named))
+            start, culprit = copy(gate.caller.sessions), f"'{tool.__name__}'"
+            with catch_user_errors(culprit, inputs, passes=(LedgerError,)), self._writing():
                 reply: Reply = for_a_client(as_state(tool(gate, **inputs)))
-            if caller.place is not start:
-                self.caller.place = caller.place
+            if gate.caller.sessions != start:
+                self.caller.sessions.become(gate.caller.sessions)
             return reply
 
         return self._try(Attempt(tool.__name__, given), call_it)
@@ -302,7 +273,7 @@ class Gate:
             session = new_session(self.machine, self.ledger, self.caller.name)
             initial = as_state(self.machine.initial | (state or {}))
             write(self.ledger, session, action, inputs, initial=initial, topic=topic)
-            self.caller.move_to(session)
+            self.caller.sessions.move_to(session)
             return accepted(self.caller, session)
 
     def take_over(
@@ -316,40 +287,44 @@ class Gate:
             check_fork(old, undone=history[len(kept) :])
             new = new_session(self.machine, self.ledger, self.caller.name)
             new.add(kept)
-            write(self.ledger, old, "close_session", {}, continued_in=new.handle)
+            write(self.ledger, old, "close_session", {}, continued_in=new.session_id)
             link = {"inherits": kept[-1]["seq"], "finished": new.finished or None}
             write(self.ledger, new, action, inputs, topic=old.topic, **link)
             new.withdrawn = old.withdrawn
-            self.caller.let_go(old.handle)
-            self.caller.move_to(new)
+            self.caller.sessions.let_go(old.session_id)
+            self.caller.sessions.move_to(new)
             return accepted(self.caller, new)
 
     # ---- What only a person may do ---------------------------------------------------------------
 
-    def approve(self, seq: int, *, by: str) -> Reply:
-        """Let the call that request `seq` waits with be taken, once."""
+    def approve(self, seq: int, *, by: str, lasts: timedelta | None = None) -> Reply:
+        """Let the call that request `seq` waits with be taken, once.
 
-        def say_yes(person: State) -> Reply:
+        For as long as it `lasts`, it also covers that caller's later calls of that action.
+        """
+
+        def write_approval(person: State) -> Reply:
             session, _ = check_decidable(self.machine, self.ledger, seq, approves=True)
-            lapses = from_now(self.machine.approval_lifetime)
-            yes = {"phase": "approval", "approval": seq, "lapses": lapses}
-            write(self.ledger, session, "approve", {}, **yes, **person)
+            details = {"approval": seq, "lapses": deadline_in(self.machine.approval_lifetime)}
+            if lasts is not None:
+                details["covers_until"] = cover_deadline(self.machine, lasts)
+            write(self.ledger, session, "approve", {}, phase="approval", **details, **person)
             return accepted(self.caller, session) | {"approval": seq}
 
-        return self._decide("approve", by, say_yes)
+        return self._decide("approve", by, write_approval)
 
     def reject(self, seq: int, *, by: str, reason: str | None = None) -> Reply:
-        """Turn that call down, or take back a yes that is not used. The model gets the reason."""
+        """Turn that call down, or take its approval back. The model gets the reason."""
 
-        def say_no(person: State) -> Reply:
+        def write_rejection(person: State) -> Reply:
             session, _ = check_decidable(self.machine, self.ledger, seq, approves=False)
-            why = checked_inputs(
-                {"reason": {"type": "string", "default": None}}, {"reason": reason}
-            )
-            write(self.ledger, session, "reject", why, phase="rejection", approval=seq, **person)
+            schemas = {"reason": {"type": "string", "default": None}}
+            why = checked_inputs(schemas, {"reason": reason})
+            details = {"approval": seq, "lapses": deadline_in(self.machine.approval_lifetime)}
+            write(self.ledger, session, "reject", why, phase="rejection", **details, **person)
             return accepted(self.caller, session) | {"approval": seq}
 
-        return self._decide("reject", by, say_no)
+        return self._decide("reject", by, write_rejection)
 
     def settle(
         self,
@@ -365,14 +340,14 @@ class Gate:
         `intent` is the seq of the try that the person looked into, in case another has followed.
         """
 
-        def say_what_happened(person: State) -> Reply:
+        def write_settlement(person: State) -> Reply:
             doubted = load(self.machine, self.ledger, session)
             doubt = check_in_doubt(doubted, intent)
             update = check_settlement(happened, changes)
             record_settlement(self.ledger, doubted, doubt, update if happened else None, **person)
             return accepted(self.caller, doubted)
 
-        return self._decide("settle", by, say_what_happened)
+        return self._decide("settle", by, write_settlement)
 
     def _decide(self, verb: str, by: str, decision: Callable[[State], Reply]) -> Reply:
         """A decision is a transaction of its own, signed with a name and with the OS user."""
@@ -392,11 +367,9 @@ class Gate:
     @contextmanager
     def _transaction(self) -> Iterator[None]:
         """A transaction, in which each entry says who wrote it and under which rules."""
-        by = self.caller.name or self.machine.signature.by
-        if self.caller.client:
-            by += f" via {self.caller.client}"
+        ACTIVE_HOME.set(self.ledger.path.parent)
         with self.ledger.writing():
-            self.ledger.signature = self.machine.signature._replace(by=by)
+            self.ledger.signature = self.machine.signature._replace(by=self.caller.by)
             yield
 
     @contextmanager
@@ -405,11 +378,11 @@ class Gate:
         before = None
         try:
             with self._transaction():
-                self.terms.check_wanted()  # The wait for the store's lock may have been long...
-                before = self.caller.place  # ...and other calls may have moved this caller.
+                self.options.check_wanted()  # The wait for the store's lock may have been long...
+                before = copy(self.caller.sessions)  # ...and other calls may have moved it.
                 yield
         except BaseException:
-            self.caller.place = before or self.caller.place
+            self.caller.sessions.become(before or self.caller.sessions)
             raise
 
     def _try(
@@ -421,9 +394,9 @@ class Gate:
                 session = Session(self.machine)
                 try:
                     if attempt.names_a_session or in_usual_session:
-                        name = meant_session(self.machine, self.ledger, self.caller, attempt)
+                        name = self.caller.resolve_session_id(attempt)
                         if name is not None:
-                            session = named_session(self.machine, self.ledger, self.caller, name)
+                            session = self.caller.load_session(name)
                     return work(session)
                 except Refusal as refused:
                     return self._refuse(session, attempt, refused)
@@ -435,9 +408,9 @@ class Gate:
         if has_lost_its_session:
             refused = session_missing(self.machine, attempt.name)
         entry = record_refusal(self.ledger, session, attempt, refused)
-        if session.handle and not has_lost_its_session:
-            self.caller.move_to(session)
+        if session.session_id and not has_lost_its_session:
+            self.caller.sessions.move_to(session)
             return refused_reply(self.caller, attempt.name, refused, session, entry)
-        shown = session if session.handle else None
+        shown = session if session.session_id else None
         reply = refused_reply(self.caller, attempt.name, refused, shown, entry)
-        return with_a_way_on(reply, self.caller, self.machine, self.ledger, attempt)
+        return add_retry_hint(reply, self.caller, attempt)

@@ -1,19 +1,25 @@
 """`once`: an action is taken at most once for each value, in the whole store.
 
 Its steps and intents bear a mark, which is the rule's name and a hash of the action and the value.
-The ledger indexes marks, and never erases one.
+The ledger indexes marks, and never erases one. What was done under another version of the workflow
+is marked again under today's rule, in a note that points to it.
 """
 
 import re
 import unicodedata
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
-from dict_machine.errors import Refusal, action_error, agents_code, excerpt, refusal
-from dict_machine.machine import OnceRule, State, Workflow, as_state, once_name
-from dict_machine.session import Session, load
-from ledger import Entry, Ledger, applied, brief, digest, trusted
+from dict_machine.calls import inputs_today
+from dict_machine.errors import Refusal, action_error, catch_user_errors, excerpt, refusal
+from dict_machine.machine import Machine, OnceRule, once_name
+from dict_machine.session import Session, applied, load
+from dict_machine.text import brief
+from dict_machine.values import State, as_state, normalize_numbers, same_json
+from ledger import Entry, Ledger, digest, trusted
 
 MARK_DIGITS = 32
 DASHES = re.compile("[\u2010-\u2015\u2212]")  # Models and word processors put these for "-".
@@ -27,42 +33,42 @@ def check_once(
     if action not in machine.once:
         return None
     rule = machine.once[action]
-    value = value_of(rule, session.state, inputs)
+    value = once_value(rule, session.state, inputs)
     if value is None:
         why = f"'{action}' is taken once for each '{once_name(rule)}', but this call has none."
         raise action_error(why, "KeyError")
     check_not_renamed(machine, ledger, action)
     mark_older_entries(machine, ledger, action)
-    for earlier, claim in claims_on(machine, ledger, action, value):
+    for earlier, claim in claims_for(ledger, session, action, inputs):
         call = f"'{action}' for {once_name(rule)} {brief(excerpt(value))}"
         where = f"at seq {earlier['seq']}"
         if earlier["session"] and not session.owner:  # A named caller sees only its own sessions.
             where += f", in session {earlier['session']}"
         message = f"{call} {claim} {where}. It is taken only once."
         raise refusal("already_done", message, earlier_seq=earlier["seq"])
-    return mark_of(rule, action, value)
+    return mark_of(once_name(rule), action, value)
 
 
 # ---- Values and marks ----------------------------------------------------------------------------
 
 
-def value_of(rule: OnceRule, state: State, inputs: Mapping[str, Any]) -> Any:
+def once_value(rule: OnceRule, state: State, inputs: Mapping[str, Any]) -> Any:
     """What the call would act on, or None. An input of that name comes before the state."""
     if callable(rule):
-        with agents_code(f"The once rule '{rule.__name__}'", inputs):
+        with catch_user_errors(f"The once rule '{rule.__name__}'", inputs):
             return as_state({"value": rule(state, as_state(inputs))})["value"]
     for value in inputs.get(rule), state.get(rule):
-        if one_spelling(value) not in (None, ""):
+        if normalize_once_value(value) not in (None, ""):
             return value
     return None
 
 
-def one_spelling(value: Any) -> Any:
+def normalize_once_value(value: Any) -> Any:
     """The same for "A-1", "a-1" and "A-1 ", and for 41, 41.0 and "41"."""
     if isinstance(value, dict):
-        return {name: one_spelling(item) for name, item in value.items()}
+        return {name: normalize_once_value(item) for name, item in value.items()}
     if isinstance(value, list):
-        return [one_spelling(item) for item in value]
+        return [normalize_once_value(item) for item in value]
     if value is None:
         return None
     if isinstance(value, float) and value.is_integer():
@@ -72,19 +78,16 @@ def one_spelling(value: Any) -> Any:
     return " ".join(DASHES.sub("-", visible).split())
 
 
-def mark_named(rule_name: str, action: str, value: Any) -> str:
-    compared = value if rule_name.endswith("()") else one_spelling(value)  # A function's is exact.
+def mark_of(rule_name: str, action: str, value: Any) -> str:
+    is_function = rule_name.endswith("()")  # Its author has chosen what counts as the same.
+    compared = normalize_numbers(value) if is_function else normalize_once_value(value)
     return f"{rule_name}={digest([action, compared], MARK_DIGITS)}"
-
-
-def mark_of(rule: OnceRule, action: str, value: Any) -> str:
-    return mark_named(once_name(rule), action, value)
 
 
 # ---- Who has a mark ------------------------------------------------------------------------------
 
 
-def claim_of(machine: Workflow, ledger: Ledger, entry: Entry) -> str | None:
+def claim_of(machine: Machine, ledger: Ledger, entry: Entry) -> str | None:
     """How an entry keeps others from taking its action, if it does."""
     if entry["kind"] == "step" or entry.get("happened"):
         return "was accepted"
@@ -106,14 +109,15 @@ def bearers_of(ledger: Ledger, mark: str) -> Iterator[Entry]:
         yield entry
 
 
-def claims_on(
-    machine: Workflow, ledger: Ledger, action: str, value: Any
+def claims_for(
+    ledger: Ledger, session: Session, action: str, inputs: Mapping[str, Any]
 ) -> Iterator[tuple[Entry, str]]:
-    """The entries that have taken this action for this value, or may have, and how."""
-    mark = mark_of(machine.once[action], action, value)
+    """The entries that have taken this action for this call's value, or may have, and how."""
+    machine, rule = session.machine, session.machine.once[action]
+    mark = mark_of(once_name(rule), action, once_value(rule, session.state, inputs))
     bearers = list(bearers_of(ledger, mark))
     # An erased entry has lost its value, and cannot be marked afresh. Its old mark must serve.
-    for old_mark in sorted(set(former_marks(machine, ledger, action, value)) - {mark}):
+    for old_mark in sorted(set(former_marks(ledger, session, action, inputs)) - {mark}):
         bearers += [entry for entry in bearers_of(ledger, old_mark) if "erased_by" in entry]
     for entry in bearers:
         claim = claim_of(machine, ledger, entry)
@@ -133,29 +137,48 @@ def versions_in(ledger: Ledger) -> list[dict[str, Any]]:
     return list(known["all"])
 
 
-def names_in_store(machine: Workflow, ledger: Ledger, action: str) -> list[str]:
-    """Every name that an action has had, by `renamed` as it is today or as it ever was."""
+def names_in_store(machine: Machine, ledger: Ledger, action: str) -> list[str]:
+    """Every name that an action has had in the store. Some may be a later version's."""
+    renames = [pair for v in versions_in(ledger) for pair in v.get("renamed", {}).items()]
     names = machine.names_ever(action)
     for name in names:  # The list grows as we go.
-        for version in versions_in(ledger):
-            earlier = {old for old, new in version.get("renamed", {}).items() if new == name}
-            names += sorted(earlier - {*names, *machine.actions, *machine.renamed})
+        linked = {other for pair in renames if name in pair for other in pair if other}
+        names += sorted(linked - {*names, *machine.actions, *machine.renamed})
     return names
 
 
-def former_marks(machine: Workflow, ledger: Ledger, action: str, value: Any) -> Iterator[str]:
-    for version in versions_in(ledger):
-        for name in version["once"].keys() & names_in_store(machine, ledger, action):
+def former_marks(
+    ledger: Ledger, session: Session, action: str, inputs: Mapping[str, Any]
+) -> Iterator[str]:
+    """The marks that earlier workflows, and earlier formats, may have given this call."""
+    machine, values = session.machine, []
+    for spelling in default_spellings(machine, action, inputs):
+        with suppress(Refusal):
+            values.append(once_value(machine.once[action], session.state, spelling))
+    names = names_in_store(machine, ledger, action)
+    for version, value in product(versions_in(ledger), values):
+        for name in version["once"].keys() & names:
             rule_name = version["once"][name]
-            if "kinds" in version:
-                yield mark_named(rule_name, name, value)
-            else:  # Format 2 hashed a value just as it was spelt.
+            yield mark_of(rule_name, name, value)
+            if "kinds" not in version:  # Format 2 hashed a value just as it was spelt.
                 for spelling in likely_spellings(value):
                     yield f"{rule_name}:{digest([name, spelling], MARK_DIGITS)}"
+            elif "format" not in version:  # Format 3 did so with a function's value.
+                yield f"{rule_name}={digest([name, value], MARK_DIGITS)}"
+
+
+def default_spellings(machine: Machine, action: str, inputs: Mapping[str, Any]) -> Iterator[State]:
+    """The inputs as formats 2 and 3 may have had them: they left a default of 100 unconverted."""
+    spellings = []
+    for name, value in inputs.items():
+        default = machine.schemas[action].get(name, {}).get("default", value)
+        differs = repr(default) != repr(value) and same_json(default, value)
+        spellings.append([value, default] if differs else [value])
+    return (dict(zip(inputs, values, strict=True)) for values in product(*spellings))
 
 
 def likely_spellings(value: Any) -> list[Any]:
-    text = one_spelling(value)
+    text = normalize_once_value(value)
     if not isinstance(text, str):
         return [value]
     spellings = [value, str(value).strip(), text, text.upper(), text.title()]
@@ -164,7 +187,7 @@ def likely_spellings(value: Any) -> list[Any]:
     return spellings
 
 
-def check_not_renamed(machine: Workflow, ledger: Ledger, action: str) -> None:
+def check_not_renamed(machine: Machine, ledger: Ledger, action: str) -> None:
     """A `once` action that turns up as another goes may be the same one, under a new name."""
     versions = versions_in(ledger)
     ever_once = {name for version in versions for name in version["once"]}
@@ -181,45 +204,61 @@ def check_not_renamed(machine: Workflow, ledger: Ledger, action: str) -> None:
             )
 
 
-def was_taken(machine: Workflow, ledger: Ledger, names: Iterable[str]) -> bool:
+def was_taken(machine: Machine, ledger: Ledger, names: Iterable[str]) -> bool:
     entries = (entry for name in names for entry in ledger.matching("action", name))
     return any(claim_of(machine, ledger, trusted(entry)) for entry in entries)
 
 
-def mark_older_entries(machine: Workflow, ledger: Ledger, action: str) -> None:
+def mark_older_entries(machine: Machine, ledger: Ledger, action: str) -> None:
     """What was done before today's rule counts too. Each such entry gets a note with its mark."""
-    prefix = once_name(machine.once[action]) + "="
-    marked_up_to = ledger.memo("marked up to")
-    for name in names_in_store(machine, ledger, action):
-        after = marked_up_to.get((name, action, prefix), 0)
-        for entry in map(trusted, ledger.matching("action", name, after, newest=True)):
-            is_marked = name == action and str(entry.get("once")).startswith(prefix)
-            if is_marked and "intent" not in entry:
-                break  # This was done for all that are older, when that one was admitted.
-            if is_marked or not claim_of(machine, ledger, entry):
-                continue
-            if not mark_afresh(machine, ledger, action, entry):
-                break  # All that are older were marked along with it.
-        marked_up_to[name, action, prefix] = ledger.newest_seq()
-
-
-def mark_afresh(machine: Workflow, ledger: Ledger, action: str, entry: Entry) -> bool:
-    """Append a note with an entry's mark, if it lacks that. False if it has such a note already."""
     rule = machine.once[action]
-    history = ledger.history(entry["session"]) if entry["session"] else []
-    last = entry.get("began_after", entry["seq"] - 1)  # A late outcome is about an earlier state.
-    before = [trusted(earlier) for earlier in history if earlier["seq"] <= last]
-    state = applied(before, machine.initial | (history or [entry])[0].get("initial", {}))
-    value = None
-    with suppress(Refusal):  # A function may not fit so old a state.
-        value = value_of(rule, as_state(state), entry["inputs"])
-    if value is None and "once" in entry:  # What it was marked for may have had another name.
-        value = value_of(entry["once"][: -MARK_DIGITS - 1], state, entry["inputs"])
-    if value is None or "erased_by" in entry:
-        return True
-    mark = mark_of(rule, action, value)
-    if any(note.get("marks") == entry["seq"] for note in ledger.matching("once", mark)):
-        return False
-    if entry.get("once") != mark:
-        ledger.append(None, "mark_once", {"seq": entry["seq"]}, once=mark, marks=entry["seq"])
-    return True
+    for entry, state in states_before(machine, ledger, unmarked_entries(machine, ledger, action)):
+        value = None
+        with suppress(Refusal):  # A function may not fit so old a state.
+            value = once_value(
+                rule, as_state(state), inputs_today(machine, action, entry["inputs"])
+            )
+        if value is None and "once" in entry:  # What it was marked for may have had another name.
+            value = once_value(entry["once"][: -MARK_DIGITS - 1], state, entry["inputs"])
+        mark = mark_of(once_name(rule), action, value)
+        if value is not None and all(e["seq"] != entry["seq"] for e in bearers_of(ledger, mark)):
+            ledger.append(None, "mark_once", {"seq": entry["seq"]}, once=mark, marks=entry["seq"])
+    ledger.memo("marked up to")[machine.signature.workflow, action] = ledger.newest_seq()
+
+
+def unmarked_entries(machine: Machine, ledger: Ledger, action: str) -> list[Entry]:
+    """The claims on an action that may lack their mark under today's rule."""
+    rule, workflow = machine.once[action], machine.signature.workflow
+    names = names_in_store(machine, ledger, action)
+    # A function may have been edited, so its marks hold only for the source that made them.
+    is_stable = isinstance(rule, str) and len(names) == 1
+    after, entries = ledger.memo("marked up to").get((workflow, action), 0), []
+    for name in names:
+        for entry in map(trusted, ledger.matching("action", name, after, newest=True)):
+            has_mark = name == action and str(entry.get("once")).startswith(f"{once_name(rule)}=")
+            if has_mark and "intent" not in entry and (is_stable or entry["workflow"] == workflow):
+                after = entry["seq"]  # All older entries were marked when this one was admitted.
+                break
+            if not (has_mark and is_stable) and "erased_by" not in entry:
+                entries.append(entry)
+    return [e for e in entries if e.get("intent") != after and claim_of(machine, ledger, e)]
+
+
+def states_before(
+    machine: Machine, ledger: Ledger, entries: Iterable[Entry]
+) -> Iterator[tuple[Entry, State]]:
+    """Each entry, with the state that its action was given. Each session is read once."""
+
+    def last_seen(entry: Entry) -> int:  # A late outcome is about an earlier state.
+        return int(entry.get("began_after", entry["seq"] - 1))
+
+    by_session = defaultdict(list)
+    for entry in sorted(entries, key=last_seen):
+        by_session[entry["session"]].append(entry)
+    for session_id, wanted in by_session.items():
+        history = deque(ledger.history(session_id) if session_id else [])
+        state = machine.initial | (history or wanted)[0].get("initial", {})
+        for entry in wanted:
+            while history and history[0]["seq"] <= last_seen(entry):
+                state = applied([trusted(history.popleft())], state)
+            yield entry, state

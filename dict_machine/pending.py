@@ -1,34 +1,39 @@
-"""What is open in the whole store: requests, unused yeses, running effects and doubts."""
+"""What is open in the whole store: requests, approvals, running effects and doubts."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dict_machine.callers import earliest_live_request
+from dict_machine.approvals import cover_end, lasting_approvals
+from dict_machine.calls import inputs_today
 from dict_machine.errors import Refusal
-from dict_machine.machine import Workflow
-from dict_machine.once import claims_on, value_of
+from dict_machine.machine import Machine
+from dict_machine.once import claims_for
 from dict_machine.rules import check_edge
-from dict_machine.session import Session, session_of
+from dict_machine.session import Session, earliest_live_request, session_of
+from dict_machine.text import inputs_as_sent
 from ledger import Entry, Ledger, LedgerError, warn
 
 
 class Item(NamedTuple):
-    status: str  # waiting, approved, running or in_doubt
+    status: str  # waiting, approved, lasting, running or in_doubt
     session: Session
     entry: Entry  # The request or the intent.
-    answer: Entry | None = None  # The yes, if it is approved.
+    answer: Entry | None = None  # The approval, if it has one.
 
     @property
     def lapses(self) -> str | None:
-        """When a request or a yes will no longer count, or a running effect will be in doubt."""
+        """When a request or an approval ends, or a running effect will be in doubt."""
         if self.status == "in_doubt":
             return None
+        if self.answer and self.status == "lasting":
+            return cover_end(self.session.machine, self.answer)
         return self.session.lapses(self.answer or self.entry)
 
     def as_json(self) -> dict[str, Any]:
-        row = {name: self.entry.get(name) for name in ("seq", "session", "inputs", "by", "ts")}
+        row = {name: self.entry.get(name) for name in ("seq", "session", "by", "ts")}
         return row | {
             "action": self.session.machine.name_now(self.entry["action"]),
+            "inputs": inputs_as_sent(self.entry),
             "status": self.status,
             "state": self.session.state,
             "lapses": self.lapses,
@@ -42,10 +47,8 @@ def could_still_run(ledger: Ledger, session: Session, request: Entry) -> bool:
         action = check_edge(session, machine.name_now(request["action"]))
         if action not in machine.once:
             return True
-        value = value_of(machine.once[action], session.state, request["inputs"])
-        return all(
-            claim != "was accepted" for _, claim in claims_on(machine, ledger, action, value)
-        )
+        inputs = inputs_today(machine, action, request["inputs"])
+        return all(how != "was accepted" for _, how in claims_for(ledger, session, action, inputs))
     except Refusal:
         return False
     except LedgerError:  # Another session is damaged. The step itself will say so.
@@ -64,15 +67,24 @@ def items_in(ledger: Ledger, session: Session) -> Iterator[Item]:
             yield Item("approved", session, request, answer)
 
 
-def pending_items(machine: Workflow, ledger: Ledger) -> Iterator[Item]:
+def pending_items(machine: Machine, ledger: Ledger) -> Iterator[Item]:
     """Every open item, the oldest first. It reads only the sessions that may have one."""
-    entries = ledger.pending(earliest_live_request(machine))
-    for handle in dict.fromkeys(entry["session"] for entry in entries):
-        history = ledger.history(handle)
+    lasting = {d.request["seq"]: d for d in lasting_approvals(machine, ledger)}
+    entries = [
+        *ledger.pending(earliest_live_request(machine)),
+        *(d.request for d in lasting.values()),
+    ]
+    for session_id in dict.fromkeys(entry["session"] for entry in entries):
+        history = ledger.history(session_id)
         if not history:
             continue
         session = session_of(machine, history)
         if session.damaged:
-            warn(f"Session {handle} is damaged, and may wait or be in doubt. Run verify.")
+            warn(f"Session {session_id} is damaged, and may wait or be in doubt. Run verify.")
         else:
-            yield from items_in(ledger, session)
+            yield from (
+                item for item in items_in(ledger, session) if item.entry["seq"] not in lasting
+            )
+        for request, answer in lasting.values():
+            if request["session"] == session_id:
+                yield Item("lasting", session, request, answer)

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from dict_machine.actions import Outcome, Output, has_acted, returned_text
-from dict_machine.calls import Attempt, Call
-from dict_machine.doubt import attempt_of, call_of, in_doubt
+from dict_machine.approvals import target_fields
+from dict_machine.calls import Attempt, Call, call_label
+from dict_machine.effects import attempt_of, call_of, in_doubt, remove_lock_file
 from dict_machine.errors import Refusal, excerpt, refusal
-from dict_machine.machine import EFFECT_KINDS, STANDING_KINDS, State
-from dict_machine.session import Session, load
-from ledger import Entry, Ledger, canonical, difference, from_now, remove_lock_file
+from dict_machine.machine import EFFECT_KINDS, STANDING_KINDS
+from dict_machine.session import Session, deadline_in, difference, load
+from dict_machine.values import State, key_order
+from ledger import Entry, Ledger, canonical
 
 MAX_REFUSED_INPUTS = 20_000  # bytes, beyond which nothing nested is recorded
 
@@ -20,7 +22,7 @@ def write(
     ledger: Ledger, session: Session, action: str, inputs: Mapping[str, Any], **details: Any
 ) -> Entry:
     """Append one entry to a session, and add it to that session's tally."""
-    if not session.handle:
+    if not session.session_id:
         return ledger.append(None, action, inputs, **details)
     if session.erased:  # Or a slow agent could put the words back.
         inputs, details["returned"] = {}, None
@@ -30,25 +32,26 @@ def write(
         details |= {"initial": session.machine.initial, "unasked": True}
     if not session.first:
         details["owner"] = session.owner
-        ledger.memo("sessions")[session.handle] = session
-    entry = ledger.append(session.handle, action, inputs, **details)
+        ledger.memo("sessions")[session.session_id] = session
+    entry = ledger.append(session.session_id, action, inputs, **details)
     session.add([entry])
     return entry
 
 
-def marks_of(call: Call) -> Entry:
+def call_fields(call: Call) -> Entry:
     """What a call's intent and its step say of it, beside the action and the inputs."""
     return {
         "irreversible": call.kind in STANDING_KINDS or None,  # No fork may go back past it.
-        "idempotency_key": call.idempotency_key,
+        "key_hash": call.key_hash,
         "once": call.once,
         "exempt": call.exempt or None,
         "approval": call.approval,
+        "lasting": call.lasting or None,
         "intent": call.intent and call.intent["seq"],
     }
 
 
-def fingerprint_of(output: Output | None) -> Entry | None:
+def output_fields(output: Output | None) -> Entry | None:
     if output is None:
         return None
     data = canonical([output.value, output.blocks]).encode()
@@ -68,19 +71,31 @@ def record_refusal(
     return write(ledger, session, attempt.name, inputs, **details)
 
 
+def write_pending(ledger: Ledger, call: Call, phase: str, **details: Any) -> Entry:
+    """Append a request or an intent, which a person may be shown and a later call may repeat."""
+    session, order = call.session, list(key_order(call.inputs))
+    details["key_order"] = order if len(order) > 1 else None
+    entry = write(ledger, session, call.action, call.inputs, phase=phase, **details)
+    label = call_label(session, call.action, call.inputs)
+    ledger.label_pending(entry, session.machine.signature.workflow, label)
+    return entry
+
+
 def record_request(ledger: Ledger, call: Call) -> Entry:
-    lapses = from_now(call.session.machine.approval_lifetime)
-    details = {"idempotency_key": call.idempotency_key, "lapses": lapses}
-    return write(ledger, call.session, call.action, call.inputs, phase="request", **details)
+    machine = call.session.machine
+    details = {"key_hash": call.key_hash, "asked_because": call.asked_because}
+    details |= {"lapses": deadline_in(machine.approval_lifetime), **target_fields(machine)}
+    return write_pending(ledger, call, "request", **details)
 
 
 def record_intent(ledger: Ledger, call: Call) -> Entry:
-    session = call.session
+    session, machine = call.session, call.session.machine
     if session.intent:  # An earlier try has died.
         remove_lock_file(ledger, session.intent)
-    lapses = from_now(session.machine.timeout)
-    details = marks_of(call) | {"effect_key": call.effect_key, "lapses": lapses}
-    intent = write(ledger, session, call.action, call.inputs, phase="intent", **details)
+    details = call_fields(call) | {"effect_key": call.effect_key}
+    details["lapses"] = deadline_in(machine.timeout)
+    details["upstream"] = machine.target and machine.target.label
+    intent = write_pending(ledger, call, "intent", **details)
     session.alive = True
     return intent
 
@@ -92,7 +107,7 @@ def record_step(ledger: Ledger, call: Call, changes: State, **details: Any) -> E
     session, initial = call.session, call.session.machine.initial
     recorded = session.recorded if session.last else initial
     gained = {key: value for key, value in initial.items() if key not in recorded}
-    details |= difference(recorded, gained | changes) | marks_of(call)
+    details |= difference(recorded, gained | changes) | call_fields(call)
     details["finished"] = session.machine.edges.get(call.action) == {} or None
     return write(ledger, session, call.action, call.inputs, topic=session.topic, **details)
 
@@ -106,14 +121,14 @@ class Ending(NamedTuple):
 
 
 def record_outcome(ledger: Ledger, call: Call, outcome: Outcome) -> Ending:
-    session, output = call.session, fingerprint_of(outcome.output)
+    session, output = call.session, output_fields(outcome.output)
     if outcome.refused is None and call.is_free_read:
         entry = write(ledger, session, call.action, call.inputs, phase="read", output=output)
         return Ending(session, entry)
     if outcome.refused is None:
         return Ending(session, record_step(ledger, call, outcome.changes, output=output))
-    refused = meaning_of(call, outcome.refused)
-    details = {name: marks_of(call)[name] for name in ("intent", "approval")}
+    refused = classify_effect_failure(call, outcome.refused)
+    details = {name: call_fields(call)[name] for name in ("intent", "approval", "lasting")}
     if call.kind in EFFECT_KINDS:
         details |= {"returned": outcome.returned, "overdue": outcome.overdue or None}
     attempt = Attempt(call.action, call.inputs)
@@ -121,7 +136,7 @@ def record_outcome(ledger: Ledger, call: Call, outcome: Outcome) -> Ending:
     return Ending(session, entry, refused)
 
 
-def meaning_of(call: Call, refused: Refusal) -> Refusal:
+def classify_effect_failure(call: Call, refused: Refusal) -> Refusal:
     """An effect that fails is in doubt, unless somebody has said how it ended."""
     if not (call.intent and call.kind in EFFECT_KINDS):
         return refused
@@ -137,22 +152,22 @@ def meaning_of(call: Call, refused: Refusal) -> Refusal:
 
 def record_ending(ledger: Ledger, call: Call, outcome: Outcome) -> Ending:
     """Record how a slow action ended. Anything may have happened to its session meanwhile."""
-    call, intent = call._replace(session=resumed(ledger, call)), call.intent
+    call, intent = call._replace(session=reload_session(ledger, call)), call.intent
     still_open = call.session.intent
     if intent is None or (still_open and still_open["hash"] == intent["hash"]):
         return record_outcome(ledger, call, outcome)
     return record_late(ledger, call, intent, outcome)
 
 
-def resumed(ledger: Ledger, call: Call) -> Session:
+def reload_session(ledger: Ledger, call: Call) -> Session:
     """A call's session as it stands now. A backup that has taken the store's place may lack it."""
-    machine, handle = call.session.machine, call.session.handle
+    machine, handle = call.session.machine, call.session.session_id
     if not ledger.has_session(handle):
         return Session(machine, handle, call.session.owner)
     return load(machine, ledger, handle)
 
 
-def verdict_on(ledger: Ledger, intent: Entry) -> bool | None:
+def recorded_verdict(ledger: Ledger, intent: Entry) -> bool | None:
     """Whether the record says that an intent, or a repeat of it, happened. None if it is silent."""
     seq = intent["seq"]
     for entry in ledger.own_entries(intent["session"], after=seq):
@@ -171,9 +186,9 @@ def record_late(ledger: Ledger, call: Call, intent: Entry, outcome: Outcome) -> 
     how = outcome.refused or f"It returned {excerpt(returned)}."
     story = f"'{call.action}' began at seq {intent['seq']}, and ended late. {how}"
     details = {"phase": "late", "intent": intent["seq"], "returned": returned, "message": story}
-    details |= {"output": fingerprint_of(outcome.output), "once": call.once}
+    details |= {"output": output_fields(outcome.output), "once": call.once}
     if (ledger.entry(intent["seq"]) or {}).get("hash") == intent["hash"]:
-        on_record = verdict_on(ledger, intent)
+        on_record = recorded_verdict(ledger, intent)
     else:  # The backup knows of no try, so even one that may have acted contradicts it.
         on_record, acted = False, acted is not False
     if call.kind not in EFFECT_KINDS or acted is None or on_record is None:
@@ -186,7 +201,7 @@ def record_late(ledger: Ledger, call: Call, intent: Entry, outcome: Outcome) -> 
         session = load(session.machine, ledger, session.continued_in)
     story += " That contradicts what was recorded meanwhile, so a person must look again."
     details |= {"message": story, "refusal_reason": "in_doubt", "irreversible": True}
-    details |= {"idempotency_key": call.idempotency_key, "began_after": call.began_after}
+    details |= {"key_hash": call.key_hash, "began_after": call.began_after}
     entry = write(ledger, session, call.action, call.inputs, **details)
     return Ending(session, entry, refusal("in_doubt", story, attempt=attempt_of(session, entry)))
 
@@ -203,6 +218,6 @@ def record_settlement(
     if not (has_moved or session.continued_in or session.erased):
         return record_step(ledger, call, changes, **details)
     # The session has moved on since, so this can be no step. It still counts, and must stand.
-    details |= marks_of(call) | {"happened": True, "returned": canonical(changes)}
+    details |= call_fields(call) | {"happened": True, "returned": canonical(changes)}
     details["began_after"] = doubt.get("began_after")
     return write(ledger, session, call.action, call.inputs, **details)

@@ -6,19 +6,22 @@ from itertools import islice
 from typing import Any
 
 from dict_machine.actions import Outcome, returned_text
-from dict_machine.callers import Caller, held_sessions, usual_sessions
+from dict_machine.callers import Caller
 from dict_machine.calls import Attempt, Call
-from dict_machine.doubt import attempt_of, can_repeat, in_doubt, shown_inputs
-from dict_machine.errors import Refusal, agents_code, excerpt, refusal
+from dict_machine.effects import attempt_of, can_repeat, in_doubt, shown_inputs
+from dict_machine.errors import Refusal, catch_user_errors, excerpt, refusal
 from dict_machine.inputs import example_inputs
-from dict_machine.machine import EFFECT_KINDS, Reply, Workflow, as_state, for_a_client
+from dict_machine.machine import EFFECT_KINDS, Machine, Reply
 from dict_machine.records import Ending
-from dict_machine.rules import open_actions, ways_on, why_over
+from dict_machine.rules import edge_refusals, open_actions, why_over
 from dict_machine.schemas import shown_schemas
 from dict_machine.session import Session, history_of, session_of, unknown_session
-from ledger import START, Entry, Ledger, LedgerError, brief, printable, receipt_of, shorten
+from dict_machine.text import brief, shorten
+from dict_machine.values import as_state, for_a_client
+from ledger import START, Entry, LedgerError, printable, receipt_of
 
 SPELL_OUT_AT, GIVE_UP_AT = 3, 5  # refusals in a row
+STREAK_WINDOW = 500  # entries, among which a caller's refusals in a row are looked for
 GIVE_UP = "That is too many refusals in a row. Stop, and ask the user what to do."
 NO_SESSION = "get_session lists the unfinished sessions, and reset_session starts a new one."
 RECENT = 20  # entries, or sessions, that get_session shows
@@ -36,9 +39,9 @@ def valid_call(caller: Caller, action: str, inputs: Mapping[str, Any], session: 
     return f"A valid call to step: {json.dumps({'action': action, 'inputs': inputs, **named})}"
 
 
-def example_call(caller: Caller, session: Session, action: str, handle: str | None) -> str:
+def example_call(caller: Caller, session: Session, action: str, session_id: str | None) -> str:
     inputs = example_inputs(session.machine.schemas[action], for_a_client(session.state))
-    return valid_call(caller, action, inputs, handle)
+    return valid_call(caller, action, inputs, session_id)
 
 
 def doubt_hint(caller: Caller, session: str, repeatable: bool) -> str:
@@ -57,8 +60,8 @@ def waiting_hint(caller: Caller, session: Session, seq: int) -> str:
     return (
         f"Tell the user that request {seq} waits for a person, and stop. You cannot decide for"
         f" them. They can approve it at a terminal with `{caller.command(f'approve {seq}')}`, or"
-        f' put reject for approve. Afterwards, repeat the same call in session "{session.handle}".'
-        " Any other step withdraws the request."
+        " put reject for approve. Afterwards, repeat the same call in session"
+        f' "{session.session_id}". Any other step withdraws the request.'
     )
 
 
@@ -68,7 +71,7 @@ def next_step_hint(caller: Caller, session: Session, allowed: list[str]) -> str:
     if session.doubt:
         # If its result could not be kept, a repeat would only return the same again.
         is_worth_it = can_repeat(session) and "returned" not in (session.last or {})
-        return doubt_hint(caller, session.handle, is_worth_it)
+        return doubt_hint(caller, session.session_id, is_worth_it)
     reason = why_over(session)
     if reason:
         return reason if session.topic else f"{reason} To start another, call reset_session."
@@ -78,12 +81,12 @@ def next_step_hint(caller: Caller, session: Session, allowed: list[str]) -> str:
         return "No action is open now. Tell the user, or go back with fork_at."
     if not allowed:
         return ""
-    actions, named = ", ".join(allowed), f'session "{session.handle}"'
-    if not session.handle:
+    actions, named = ", ".join(allowed), f'session "{session.session_id}"'
+    if not session.session_id:
         return f"To begin a session, take one of: {actions}."
     if not caller.per_action:
         return f"Call step with {named} and one of: {actions}."
-    if caller.default == "none" or len(caller.place.held) > 1:
+    if caller.default == "none" or len(caller.sessions.held) > 1:
         return f"Next, call one of these tools, with {named}: {actions}."
     return f"Next, call one of these tools: {actions}."
 
@@ -111,14 +114,16 @@ def hint_for(caller: Caller, session: Session, ways: Mapping[str, Refusal | None
         )
     if streak >= SPELL_OUT_AT and allowed and session.status == "open" and not must_accept_it:
         action = last["action"] if last["action"] in allowed else allowed[0]
-        parts.append(example_call(caller, session, action, session.handle))
+        parts.append(example_call(caller, session, action, session.session_id))
     return " ".join(filter(None, parts))
 
 
 # ---- Replies -------------------------------------------------------------------------------------
 
 
-def outlook(caller: Caller, session: Session | None, entry: Entry | None = None) -> Reply:
+def common_reply_fields(
+    caller: Caller, session: Session | None, entry: Entry | None = None
+) -> Reply:
     """What every reply holds: which entry it is, and what can happen next."""
     reply: Reply = {
         "session": None,
@@ -130,9 +135,9 @@ def outlook(caller: Caller, session: Session | None, entry: Entry | None = None)
     }
     if session is None:
         return reply
-    ways, schemas = ways_on(session), session.machine.schemas
+    ways, schemas = edge_refusals(session), session.machine.schemas
     allowed = [action for action, refused in ways.items() if not refused]
-    reply["session"] = session.handle or None
+    reply["session"] = session.session_id or None
     reply["valid_next_actions"] = allowed
     reply["next_action_schemas"] = {name: shown_schemas(schemas[name]) for name in allowed}
     reply["next_hint"] = hint_for(caller, session, ways)
@@ -151,14 +156,14 @@ def shown_state(session: Session) -> Any:
 def accepted(caller: Caller, session: Session, entry: Entry | None = None) -> Reply:
     entry = entry or session.last or {}
     step = {"action": entry["action"], "state": shown_state(session)}
-    return step | outlook(caller, session, entry)
+    return step | common_reply_fields(caller, session, entry)
 
 
 def refused_reply(
     caller: Caller, name: str, refused: Refusal, session: Session | None, entry: Entry | None
 ) -> Reply:
     why = refused.fields | {"requested": name, "message": str(refused)}
-    return why | outlook(caller, session, entry)
+    return why | common_reply_fields(caller, session, entry)
 
 
 def outcome_reply(caller: Caller, ending: Ending, outcome: Outcome) -> Reply:
@@ -174,32 +179,33 @@ def outcome_reply(caller: Caller, ending: Ending, outcome: Outcome) -> Reply:
     return reply
 
 
-def answered_again(caller: Caller, ledger: Ledger, session: Session, seq: int) -> Reply:
-    until_then = [entry for entry in history_of(ledger, session.handle) if entry["seq"] <= seq]
+def answered_again(caller: Caller, session: Session, seq: int) -> Reply:
+    history = history_of(caller.ledger, session.session_id)
+    until_then = [entry for entry in history if entry["seq"] <= seq]
     hint = (
         "This is the answer that the idempotency_key has had before: nothing new was done. To start"
         " new work, send a new key or none, and call reset_session if you need a new session."
     )
-    now = {"session": session.handle, "replayed": True, "next_hint": hint}
-    if session.status in ("running", "in_doubt"):  # What was open then is not now.
-        now = outlook(caller, session, until_then[-1]) | {"replayed": True}
+    now = {"session": session.session_id, "replayed": True, "next_hint": hint}
+    if session.status in ("running", "in_doubt"):  # List the actions allowed now, not then.
+        now = common_reply_fields(caller, session, until_then[-1]) | {"replayed": True}
         now["next_hint"] = f"Nothing new was done. {now['next_hint']}"
     if "output" in until_then[-1]:
         now["next_hint"] = f"{now['next_hint']} That step's output was not kept."
     return accepted(caller, session_of(session.machine, until_then)) | now
 
 
-def with_what_is_left_behind(reply: Reply, left: list[Session]) -> Reply:
+def warn_of_open_session(reply: Reply, left: list[Session]) -> Reply:
     """What a model must know of the session that it has just left for a new one."""
     for old in left:
         effect = old.running or old.doubt
         if effect:
-            warning = f"""'{effect["action"]}' may have acted in session "{old.handle}"."""
+            warning = f"""'{effect["action"]}' may have acted in session "{old.session_id}"."""
             warning += " Do not do it again here."
         elif old.topic and old.status == "open":
             warning = (
                 f"This new session is not about {brief(old.topic)}, and nothing in it counts for"
-                f' that. That work is still open in session "{old.handle}": go on there or, to'
+                f' that. That work is still open in session "{old.session_id}": go on there or, to'
                 " start it again, call fork_at with that session and the first seq that"
                 " get_session shows for it."
             )
@@ -224,16 +230,16 @@ def not_recorded(caller: Caller, attempt: Attempt, error: LedgerError) -> Reply:
 
 def outcome_not_recorded(caller: Caller, call: Call, outcome: Outcome, error: LedgerError) -> Reply:
     """The action has run, so the reply must say all that the ledger could not."""
-    handle = call.session.handle or None
+    session_id = call.session.session_id or None
     if not (call.intent and call.kind in EFFECT_KINDS):
-        return not_recorded(caller, Attempt(call.action, call.inputs, handle), error)
+        return not_recorded(caller, Attempt(call.action, call.inputs, session_id), error)
     cause = f"How it ended could not be recorded: {printable(str(error))}"
     returned = returned_text(outcome)
     if returned:
         cause += f" It returned {shorten(returned, 1000)}."
     refused = in_doubt(attempt_of(call.session, call.intent), cause)
-    hint = doubt_hint(caller, call.session.handle, repeatable=False)
-    facts = {"session": handle, "status": "in_doubt", "next_hint": hint}
+    hint = doubt_hint(caller, call.session.session_id, repeatable=False)
+    facts = {"session": session_id, "status": "in_doubt", "next_hint": hint}
     return refused_reply(caller, call.action, refused, None, None) | facts
 
 
@@ -242,11 +248,12 @@ def outcome_not_recorded(caller: Caller, call: Call, outcome: Outcome, error: Le
 
 def is_lost(caller: Caller, session: Session, refused: Refusal) -> bool:
     """Whether a step was out of order only because it came without its session."""
-    is_new = bool(session.handle) and not session.last
-    return caller.default == "none" and is_new and refused.fields == {"error": "invalid_transition"}
+    is_new = bool(session.session_id) and not session.last
+    has_no_edge = refused.error == "invalid_transition" and "guard" not in refused.fields
+    return caller.default == "none" and is_new and has_no_edge
 
 
-def session_missing(machine: Workflow, action: str) -> Refusal:
+def session_missing(machine: Machine, action: str) -> Refusal:
     firsts = " or ".join(machine.edges[START])
     message = f"The session is missing. '{action}' needs the session of an earlier step"
     return refusal("invalid_transition", f"{message}; only {firsts} can begin without one.")
@@ -260,42 +267,46 @@ def offers_for(caller: Caller, attempt: Attempt, held: list[Session]) -> list[st
             continue
         inputs = excerpt(attempt.inputs)
         if inputs == attempt.inputs and len(json.dumps(inputs)) <= MAX_QUOTED_INPUTS:
-            call = valid_call(caller, attempt.name, inputs, session.handle)
+            call = valid_call(caller, attempt.name, inputs, session.session_id)
         else:
-            call = example_call(caller, session, attempt.name, session.handle)
+            call = example_call(caller, session, attempt.name, session.session_id)
         state = brief(shown_state(session), 200)
-        offers.append(f'If you meant session "{session.handle}", with {state}, name it. {call}')
+        offers.append(f'If you meant session "{session.session_id}", with {state}, name it. {call}')
     return offers[-MAX_OFFERS:]
 
 
-def with_a_way_on(
-    reply: Reply, caller: Caller, machine: Workflow, ledger: Ledger, attempt: Attempt
-) -> Reply:
+def keeps_missing_its_session(caller: Caller) -> bool:
+    """With no session to count refusals in, count those that end this caller's own entries."""
+    ledger = caller.ledger
+    own = ledger.matching("by", caller.by, ledger.newest_seq() - STREAK_WINDOW, newest=True)
+    newest = islice(own, GIVE_UP_AT)
+    return sum(e["refused"] and (not e["session"] or "unasked" in e) for e in newest) == GIVE_UP_AT
+
+
+def add_retry_hint(reply: Reply, caller: Caller, attempt: Attempt) -> Reply:
     """Add a call that works to the refusal of a call that found no session of its own."""
     parts = [reply["next_hint"]]
     if reply["error"] in ("unknown_session", "session_required", "invalid_transition"):
         if not attempt.names_a_session and reply["error"] == "unknown_session":
-            caller.let_go(caller.place.current)  # The store has been moved or restored.
-        held = held_sessions(machine, ledger, caller)
-        usual = usual_sessions(machine, ledger, caller)
-        default = next((s for s in held if [s.handle] == usual), Session(machine))
-        ahead = outlook(caller, default)
+            caller.sessions.let_go(caller.sessions.last)  # The store has been moved or restored.
+        held = caller.held_sessions()
+        usual = caller.usual_session_ids()
+        default = next((s for s in held if [s.session_id] == usual), Session(caller.machine))
+        ahead = common_reply_fields(caller, default)
         allowed = ahead["valid_next_actions"]
         if reply["error"] == "unknown_session":
             parts = ["Never make a session up; get_session lists the real ones."]
         if reply["error"] == "session_required":
             parts = ["Pass the session that you were given; get_session shows each."]
         offers = offers_for(caller, attempt, held)
-        if allowed and not offers and (default.handle or not usual):
+        if allowed and not offers and len(usual) < 2:
             reply |= {name: ahead[name] for name in ("valid_next_actions", "next_action_schemas")}
-            goal = f"go on in session {default.handle}" if default.handle else "begin"
+            goal = f"go on in session {default.session_id}" if default.session_id else "begin"
             action = attempt.name if attempt.name in allowed else allowed[0]
             offers = [f"To {goal}, leave session out.", example_call(caller, default, action, None)]
         parts += offers
-    if reply["seq"]:  # With no session to count in, count the refusals at the end of the ledger.
-        strays = [e for e in ledger.newest(GIVE_UP_AT) if e["refused"] and not e["session"]]
-        if len(strays) == GIVE_UP_AT:
-            parts.insert(0, GIVE_UP)
+    if reply["seq"] and keeps_missing_its_session(caller):
+        parts.insert(0, GIVE_UP)
     return reply | {"next_hint": " ".join(parts)}
 
 
@@ -308,24 +319,21 @@ def history_item(entry: Entry) -> Any:
     return for_a_client(item | shown_inputs(entry))
 
 
-def seen_by(
-    caller: Caller, machine: Workflow, ledger: Ledger, name: object
-) -> tuple[Session, list[Entry]]:
-    history = history_of(ledger, name)
-    session = session_of(machine, history)
+def session_with_history(caller: Caller, name: object) -> tuple[Session, list[Entry]]:
+    history = history_of(caller.ledger, name)
+    session = session_of(caller.machine, history)
     if not caller.may_see(session):
         raise unknown_session(name)
     return session, history
 
 
-def session_in_full(
-    caller: Caller, machine: Workflow, ledger: Ledger, name: object
-) -> tuple[Session, Reply]:
-    session, history = seen_by(caller, machine, ledger, name)
+def session_in_full(caller: Caller, name: object) -> tuple[Session, Reply]:
+    machine, ledger = caller.machine, caller.ledger
+    session, history = session_with_history(caller, name)
     session.withdrawn = []  # Looking withdraws nothing.
     reply: Reply = {"status": session.status, "state": shown_state(session)}
     if machine.on_topic and session.topic and not session.erased:
-        with agents_code("on_topic", ["session"], passes=(LedgerError,)):
+        with catch_user_errors("on_topic", ["session"], passes=(LedgerError,)):
             reply |= for_a_client(as_state(machine.on_topic(ledger, session.topic)))
     effect = session.running or session.doubt
     if effect:
@@ -333,14 +341,15 @@ def session_in_full(
     if session.waiting:
         reply["approval"] = session.waiting["seq"]
     recent = [history_item(entry) for entry in history[-RECENT:]]
-    reply |= outlook(caller, session, session.last)
+    reply |= common_reply_fields(caller, session, session.last)
     return session, reply | {"history": recent, "earlier_entries": len(history) - len(recent)}
 
 
-def unfinished_sessions(caller: Caller, machine: Workflow, ledger: Ledger) -> Reply:
+def unfinished_sessions(caller: Caller) -> Reply:
+    machine, ledger = caller.machine, caller.ledger
     last_entries = islice(ledger.unfinished(newest=True, owner=caller.name), RECENT)
     histories = filter(None, (ledger.history(entry["session"]) for entry in last_entries))
     summaries = [session_of(machine, history).summary() for history in histories]
     hint = "Pass one of these sessions to continue it, or take a first action with none."
     listed = {"sessions": [excerpt(summary, depth=4) for summary in summaries]}
-    return listed | outlook(caller, Session(machine)) | {"next_hint": hint}
+    return listed | common_reply_fields(caller, Session(machine)) | {"next_hint": hint}

@@ -3,27 +3,26 @@
 import inspect
 from collections.abc import Sequence
 
-from dict_machine.approvals import with_approval
-from dict_machine.calls import Attempt, Call, check_inputs, check_key
-from dict_machine.doubt import can_repeat, check_at_rest, repeat_of_doubt
+from dict_machine.calls import Attempt, Call, check_inputs
+from dict_machine.effects import can_repeat, check_at_rest, repeat_of_doubt
 from dict_machine.errors import (
     Refusal,
     action_error,
-    agents_code,
+    catch_user_errors,
     excerpt,
     invalid,
     nearest,
     refusal,
 )
-from dict_machine.machine import STANDING_KINDS, Workflow
-from dict_machine.mistakes import Guard
+from dict_machine.machine import STANDING_KINDS, Guard, Machine
 from dict_machine.once import check_once
 from dict_machine.session import Session, history_of
-from ledger import START, Entry, Ledger, brief, digest
+from dict_machine.text import brief
+from ledger import START, Entry, Ledger, digest
 
 
 def check_step(ledger: Ledger, session: Session, attempt: Attempt) -> Call:
-    """All that stands between an attempt and its action."""
+    """The call, if its session is at rest, and the edge, guard, inputs and `once` allow it."""
     machine = session.machine
     if attempt.action in machine.free_reads:
         return check_free_read(session, attempt)
@@ -33,16 +32,15 @@ def check_step(ledger: Ledger, session: Session, attempt: Attempt) -> Call:
     check_at_rest(session)
     action = check_edge(session, attempt.action)
     inputs = check_inputs(machine, action, attempt)
-    call = Call(
+    return Call(
         session,
         action,
         inputs,
         machine.kinds[action],
-        idempotency_key=check_key(attempt),
+        key_hash=attempt.key_hash,
         once=check_once(ledger, session, action, inputs),
         effect_key=effect_key_of(session, action, inputs),
     )
-    return with_approval(call)
 
 
 def check_free_read(session: Session, attempt: Attempt) -> Call:
@@ -58,7 +56,7 @@ def effect_key_of(session: Session, action: str, inputs: dict[str, object]) -> s
     """The same for every try of this step, and for no other step."""
     if action not in session.machine.keyed:
         return None
-    return digest([session.handle, session.position_seq, action, inputs])
+    return digest([session.session_id, session.position_seq, action, inputs])
 
 
 # ---- Edges and guards ----------------------------------------------------------------------------
@@ -98,19 +96,19 @@ def why_over(session: Session) -> str | None:
     return why_stranded(session.machine, session.position)
 
 
-def why_stranded(machine: Workflow, position: str) -> str | None:
+def why_stranded(machine: Machine, position: str) -> str | None:
     if position == START or machine.edges.get(position):
         return None
     return f"The graph has changed, and no longer goes on from '{position}'."
 
 
 def guard_refusal(guard: Guard | None, action: str, session: Session) -> Refusal | None:
-    """What stands in the way of a guarded edge: nothing, the guard's no, or its crash."""
+    """What stands in the way of a guarded edge: nothing, the guard's refusal, or its crash."""
     if guard is None:
         return None
     culprit = f"The guard '{guard.__name__}' on '{action}'"
     try:
-        with agents_code(culprit):
+        with catch_user_errors(culprit):
             answer = guard(session.state)
     except Refusal as refused:
         if refused.error == "action_error":
@@ -129,7 +127,7 @@ def guard_says_no(guard: Guard, action: str, why: str) -> Refusal:
     return refusal("invalid_transition", message, guard=guard.__name__)
 
 
-def ways_on(session: Session) -> dict[str, Refusal | None]:
+def edge_refusals(session: Session) -> dict[str, Refusal | None]:
     """Each edge from where the session stands, and the refusal that taking it would get."""
     doubt = session.doubt
     if doubt and can_repeat(session):
@@ -141,7 +139,7 @@ def ways_on(session: Session) -> dict[str, Refusal | None]:
 
 
 def open_actions(session: Session) -> list[str]:
-    return [action for action, refused in ways_on(session).items() if not refused]
+    return [action for action, refused in edge_refusals(session).items() if not refused]
 
 
 # ---- Forks ---------------------------------------------------------------------------------------
@@ -149,9 +147,9 @@ def open_actions(session: Session) -> list[str]:
 
 def check_fork_point(ledger: Ledger, session: Session, seq: int) -> None:
     """A fork goes on from an accepted step of the session, or from its start."""
-    kinds = {entry["seq"]: entry["kind"] for entry in history_of(ledger, session.handle)}
+    kinds = {entry["seq"]: entry["kind"] for entry in history_of(ledger, session.session_id)}
     if seq not in kinds:
-        message = f"seq {seq} is not in the history of session {session.handle}."
+        message = f"seq {seq} is not in the history of session {session.session_id}."
         raise refusal("unknown_sequence_id", message)
     if kinds[seq] not in ("step", "start"):
         what = "was refused" if kinds[seq] == "refusal" else "is not a step"

@@ -1,9 +1,7 @@
-"""From a function's signature to a schema for each of its inputs.
-
-An input that is an object, or has a JSON Schema of its own, keeps that schema under the key "json".
-"""
+"""From a function's signature to a schema for each of its inputs, and what a client is shown."""
 
 import inspect
+import json
 import math
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -17,6 +15,7 @@ from typing import (
     NamedTuple,
     NotRequired,
     Required,
+    TypeVar,
     Union,
     get_args,
     get_origin,
@@ -24,20 +23,20 @@ from typing import (
 )
 
 from dict_machine.errors import MachineError
-from dict_machine.inputs import checked_value, required_inputs
-from dict_machine.json_inputs import (
-    BOUND_NAMES,
+from dict_machine.inputs import (
+    BOUNDS,
+    VERBATIM,
     Schema,
     bound_names,
-    for_any_client,
-    properties_of,
-    spelt_out,
+    checked_value,
+    required_inputs,
 )
 
-OWN_KEYWORDS = ("suggest", "nullable")  # What we note in a schema, and no client is shown.
-OUTLINE = ("type", "enum", "default", "optional")  # What a reply repeats of a JSON Schema.
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
+OWN_KEYWORDS = ("suggest", "nullable", VERBATIM)  # We note these, and show them to no client.
+OUTLINE = ("type", "enum", "default", "optional")  # What a reply repeats of a JSON Schema.
+PLAIN_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
 
 class Input(NamedTuple):
@@ -58,66 +57,88 @@ class Input(NamedTuple):
         return hash(repr(self))
 
 
-def with_notes(schema: Schema, notes: Iterable[object]) -> Schema:
+def takes(schema: Schema) -> Callable[[Function], Function]:
+    """Describe all the inputs of `def action(state, /, **inputs)` with one JSON Schema.
+
+    An optional input that the model leaves out is not among the `inputs`.
+    """
+
+    def mark(function: Function) -> Function:
+        vars(function)["takes"] = schema
+        return function
+
+    return mark
+
+
+# ---- From an annotation, wherever it stands ------------------------------------------------------
+
+
+def with_bounds(schema: Schema, note: Input) -> Schema:
+    if "anyOf" in schema:  # Each choice is measured in its own way.
+        return schema | {"anyOf": [with_bounds(choice, note) for choice in schema["anyOf"]]}
+    names = bound_names(schema.get("type", ""))
+    pairs = zip(names, [note.minimum, note.maximum], strict=True)
+    bounds = {name: bound for name, bound in pairs if bound is not None}
+    kinds = (int, float) if names == bound_names("number") else (int,)
+    given = list(bounds.values())
+    are_numbers = all(type(bound) in kinds and math.isfinite(bound) for bound in given)
+    if not (isinstance(note.description, str) and are_numbers and given == sorted(given)):
+        raise TypeError('has an Input that is not like Input("text", minimum=1, maximum=9)')
+    return schema | bounds
+
+
+def annotated_schema(annotation: Any, notes: Iterable[object], inside: tuple[Any, ...]) -> Schema:
+    inputs = []
     for note in notes:
-        note = Input(note) if isinstance(note, str) else note
-        if not isinstance(note, Input):
+        if not isinstance(note, str | Input):
             raise TypeError(f"has the note {note!r}, which is neither text nor an Input(...)")
-        if "json" in schema:
-            described = with_notes(schema["json"], [note._replace(suggest=None)])
-            schema = schema | {"json": described, "suggest": note.suggest}
-            continue
-        kinds = (int,) if schema.get("type") in BOUND_NAMES else (int, float)
-        given = [bound for bound in (note.minimum, note.maximum) if bound is not None]
-        numbers = all(type(bound) in kinds and math.isfinite(bound) for bound in given)
-        if not (isinstance(note.description, str) and numbers and given == sorted(given)):
-            raise TypeError('has an Input that is not like Input("text", minimum=1, maximum=9)')
-        bounds = dict(zip(bound_names(schema.get("type")), note[1:3], strict=True))
-        extras = {"description": note.description or None, **bounds, "suggest": note.suggest}
-        schema = schema | {name: value for name, value in extras.items() if value is not None}
+        inputs.append(Input(note) if isinstance(note, str) else note)
+    own = next((note.schema for note in inputs if note.schema is not None), None)
+    if not isinstance(own, dict | None):
+        raise TypeError('has a schema that is not a dict, as in {"type": "string"}')
+    schema = schema_of(annotation, inside) if own is None else verbatim(spelt_out(own, own))
+    for note in inputs:
+        words = {"description": note.description, "suggest": note.suggest}
+        schema = with_bounds(schema, note) | {name: text for name, text in words.items() if text}
     return schema
 
 
-def is_object(annotation: Any) -> bool:
-    return dict in (annotation, get_origin(annotation)) or hasattr(annotation, "__required_keys__")
-
-
-def own_schema(notes: Iterable[object]) -> Schema | None:
-    for note in notes:
-        if isinstance(note, Input) and note.schema is not None:
-            if not isinstance(note.schema, dict):
-                raise TypeError('has a schema that is not a dict, as in {"type": "string"}')
-            return spelt_out(note.schema, note.schema)
-    return None
-
-
-def json_schema_of(annotation: Any, inside: tuple[Any, ...] = ()) -> Schema:
-    """The schema of an object, or of anything in one. `inside` has the TypedDicts around it."""
-    if type(annotation).__name__ == "TypeAliasType":
-        if annotation in inside:
-            return {}
-        return json_schema_of(annotation.__value__, (*inside, annotation))
+def schema_of(annotation: Any, inside: tuple[Any, ...] = ()) -> Schema:
+    """An annotation as a JSON Schema. `inside` has the types around it, since a tree has no end."""
     origin, parts = get_origin(annotation), get_args(annotation)
+    if type(annotation).__name__ == "TypeAliasType":  # type Size = Literal["s", "m"]
+        return (
+            {} if annotation in inside else schema_of(annotation.__value__, (*inside, annotation))
+        )
     if origin is Annotated:
-        schema = own_schema(parts[1:])
-        return with_notes(json_schema_of(parts[0], inside) if schema is None else schema, parts[1:])
+        return annotated_schema(parts[0], parts[1:], inside)
     if origin in (Required, NotRequired):
-        return json_schema_of(parts[0], inside)
+        return schema_of(parts[0], inside)
     if origin in (Union, UnionType):
-        return {"anyOf": [json_schema_of(part, inside) for part in parts]}
+        choices = [schema_of(part, inside) for part in parts if part is not NoneType]
+        schema = choices[0] if len(choices) == 1 else {"anyOf": choices}
+        return schema | {"nullable": True} if NoneType in parts else schema
+    if origin is Literal and len(kinds := {type(part) for part in parts}) == 1:
+        return schema_of(kinds.pop()) | {"enum": list(parts)}
     if list in (annotation, origin):
-        return {"type": "array", "items": json_schema_of(parts[0], inside) if parts else {}}
+        return {"type": "array", "items": schema_of(parts[0], inside) if parts else {}}
     if origin is dict and parts[:1] == (str,):
-        return {"type": "object", "additionalProperties": json_schema_of(parts[1], inside) or True}
-    if annotation is dict or annotation in inside:
-        return {"type": "object"}
+        return {"type": "object", "additionalProperties": schema_of(parts[1], inside) or True}
     if origin is dict:
         raise TypeError("has a dict whose keys are not text. Use dict[str, ...]")
-    if is_object(annotation):
+    if annotation is dict or annotation in inside:
+        return {"type": "object"}
+    if hasattr(annotation, "__required_keys__"):
         return typed_dict_schema(annotation, (*inside, annotation))
-    if annotation is NoneType:
-        return {"type": "null"}
-    return {} if annotation in (Any, object) else schema_of(annotation)
+    if annotation in (Any, object, NoneType):
+        return {"type": "null"} if annotation is NoneType else {}
+    if isinstance(annotation, type) and annotation in PLAIN_TYPES:
+        return {"type": PLAIN_TYPES[annotation]}
+    raise TypeError(
+        f"has the unsupported type {inspect.formatannotation(annotation)}. Use str, int, float,"
+        " bool, Literal[...], dict, a TypedDict, a list[...] of one of these, or one of these"
+        " | None"
+    )
 
 
 def typed_dict_schema(kind: Any, inside: tuple[Any, ...]) -> Schema:
@@ -126,37 +147,17 @@ def typed_dict_schema(kind: Any, inside: tuple[Any, ...]) -> Schema:
         mark = get_origin(field)  # Under postponed annotations, __required_keys__ misses these.
         if mark is Required or (name in kind.__required_keys__ and mark is not NotRequired):
             required.append(name)
-    properties = {name: json_schema_of(field, inside) for name, field in fields.items()}
+    properties = {name: schema_of(field, inside) for name, field in fields.items()}
     closed = {"type": "object", "additionalProperties": False}
     return closed | {"properties": properties, "required": required}
 
 
-def schema_of(annotation: Any) -> Schema:
-    if type(annotation).__name__ == "TypeAliasType":  # type Size = Literal["s", "m"]
-        return schema_of(annotation.__value__)
-    origin, parts = get_origin(annotation), get_args(annotation)
-    if is_object(annotation) or (origin is Annotated and own_schema(parts[1:]) is not None):
-        return {"json": json_schema_of(annotation)}
-    if origin is Annotated:
-        return with_notes(schema_of(parts[0]), parts[1:])
-    if origin in (Union, UnionType) and len(parts) == 2 and NoneType in parts:
-        [kind] = [part for part in parts if part is not NoneType]
-        return schema_of(kind) | {"default": None, "nullable": True}
-    if origin is Literal and len(kinds := {type(part) for part in parts}) == 1:
-        return schema_of(kinds.pop()) | {"enum": list(parts)}
-    if origin is list and parts:
-        items = schema_of(parts[0])
-        if "json" in items:
-            return {"json": json_schema_of(annotation)}
-        if items["type"] != "array":
-            return {"type": "array", "items": items}
-    if isinstance(annotation, type) and annotation in JSON_TYPES:
-        return {"type": JSON_TYPES[annotation]}
-    raise TypeError(
-        f"has the unsupported type {inspect.formatannotation(annotation)}. Use str, int, float,"
-        " bool, Literal[...], dict, a TypedDict, a list[...] of one of these, or one of these"
-        " | None"
-    )
+def is_plain(schema: Schema) -> bool:
+    item = schema.get("items", schema)
+    return item.get("type") in PLAIN_TYPES.values() and VERBATIM not in schema | item
+
+
+# ---- From a signature ----------------------------------------------------------------------------
 
 
 def signature_of(function: Callable[..., Any], follow_wrapped: bool = True) -> inspect.Signature:
@@ -199,7 +200,10 @@ def parameter_schema(function: Callable[..., Any], parameter: inspect.Parameter)
     if isinstance(parameter.default, Input):
         raise MachineError(f"{where} has Input as a default. Use Annotated[str, Input(...)].")
     try:
-        schema = schema_of(annotation_of(function, parameter))
+        rules = schema_of(annotation_of(function, parameter))
+        schema = rules if is_plain(rules) else {"json": rules, "suggest": rules.get("suggest")}
+        if rules.get("nullable"):
+            schema["default"] = None
         if parameter.default is not parameter.empty:
             if parameter.default not in (None, "", []):
                 checked_value(schema, parameter.default)
@@ -221,7 +225,7 @@ def input_schemas(function: Callable[..., Any], hidden: Collection[str] = ()) ->
         raise MachineError(f"'{name}' must be a function that starts `def {name}(state`.")
     first, *inputs = parameters
     with suppress(TypeError, NameError):  # As it should be: the state's type is none of an input's.
-        if "json" not in schema_of(annotation_of(function, first)):
+        if is_plain(schema_of(annotation_of(function, first))):
             advice = f"write `def {name}(state, {first.name}`"
             raise MachineError(f"'{name}' gets the state first: {advice}.")
     if hasattr(function, "takes"):
@@ -247,6 +251,122 @@ def taken_schemas(function: Any) -> dict[str, Schema]:
         advice = f"Write `def {name}(state, /, **inputs)`."
         raise MachineError(f"'{name}' does not fit its @takes: {error}. {advice}") from None
     return schemas
+
+
+# ---- From a JSON Schema, which may be another server's and use any keyword -----------------------
+
+MAX_REFERENCES = 200  # that are written out in one input's schema
+EXCLUSIVE_BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
+# The keywords that we read, each with the type that it must have. Any other form is dropped.
+KEYWORD_TYPES: dict[str, Any] = {
+    **dict.fromkeys(["anyOf", "oneOf", "allOf", "enum", "required", "prefixItems"], list),
+    **dict.fromkeys(["properties", "items", "propertyNames"], dict),
+    **dict.fromkeys([name for kind in BOUNDS for name in bound_names(kind)], int),
+    **dict.fromkeys([*EXCLUSIVE_BOUNDS, *EXCLUSIVE_BOUNDS.values()], int | float),
+    "type": str | list,
+    "$ref": str,
+    "description": str,
+}
+
+
+def verbatim(schema: Schema) -> Schema:
+    return schema | {VERBATIM: True}
+
+
+def with_each_part(schema: Schema, change: Callable[[Any], Schema]) -> Schema:
+    """A copy in which every schema directly inside this one has been changed."""
+    changed = dict(schema)
+    for keyword in "items", "additionalProperties", "propertyNames", "contains", "not":
+        if isinstance(schema.get(keyword), dict):
+            changed[keyword] = change(schema[keyword])
+    for keyword in "anyOf", "allOf", "prefixItems":
+        if isinstance(schema.get(keyword), list):
+            changed[keyword] = [change(part) for part in schema[keyword]]
+    for keyword in "properties", "patternProperties":
+        if isinstance(schema.get(keyword), dict):
+            changed[keyword] = {name: change(part) for name, part in schema[keyword].items()}
+    return changed
+
+
+def referred_to(reference: str, root: Schema) -> Schema:
+    """What a `$ref` points to. Nothing is fetched, so one that leads outside allows any value."""
+    document, *path = reference.split("/")
+    found: Any = root if document == "#" else {}
+    for name in path:
+        name = name.replace("~1", "/").replace("~0", "~")
+        found = found.get(name) if isinstance(found, dict) else None
+    return found if isinstance(found, dict) else {}
+
+
+def spelt_out(schema: object, root: Schema) -> Schema:
+    """The same schema with no `$ref`, and with every choice written as `anyOf`."""
+    allowance = iter(range(MAX_REFERENCES, 0, -1))
+
+    def spell(part: object, inside: tuple[str, ...]) -> Schema:
+        if not isinstance(part, dict):
+            return {}
+        part = {k: v for k, v in part.items() if isinstance(v, KEYWORD_TYPES.get(k, object))}
+        if "$ref" in part:
+            reference = part.pop("$ref")
+            target = referred_to(reference, root)
+            if reference in inside or not next(allowance, 0):  # A tree's schema has no end.
+                target = {"type": target.get("type")}
+            return spell(target | part, (*inside, reference))
+        if len(part.get("allOf", [])) == 1:
+            return spell(spell(part.pop("allOf")[0], inside) | part, inside)
+        for keyword in "$schema", "$defs", "definitions", "discriminator":
+            part.pop(keyword, None)
+        if "required" in part:
+            part["required"] = [name for name in part["required"] if isinstance(name, str)]
+        for exclusive, inclusive in EXCLUSIVE_BOUNDS.items():  # Draft 4 has true or false there.
+            if isinstance(part.get(exclusive), bool) and part.pop(exclusive) and inclusive in part:
+                part[exclusive] = part.pop(inclusive)
+        if "oneOf" in part:
+            part["anyOf"] = part.pop("oneOf")
+        if isinstance(part.get("type"), list):
+            notes = {key: part.pop(key) for key in ("description", "default") if key in part}
+            part = notes | {"anyOf": [part | {"type": kind} for kind in part["type"]]}
+        return with_each_part(part, lambda inner: spell(inner, inside))
+
+    return spell(schema, ())
+
+
+def properties_of(root: Schema) -> dict[str, Schema]:
+    """The inputs that an object's schema lists. One that only some choices need is optional."""
+    whole = referred_to(root["$ref"], root) | root if "$ref" in root else root
+    listed = {name: spelt_out(part, root) for name, part in (whole.get("properties") or {}).items()}
+    for keyword in "allOf", "anyOf", "oneOf":
+        for choice in whole.get(keyword, []):
+            for name, part in spelt_out(choice, root).get("properties", {}).items():
+                if listed.setdefault(name, part) != part:
+                    listed[name] = {"anyOf": [listed[name], part]}
+    required = whole.get("required") or []
+    optional = {name: {"json": verbatim(part), "optional": True} for name, part in listed.items()}
+    return optional | {name: {"json": verbatim(listed.get(name, {}))} for name in required}
+
+
+# ---- What a client is shown ----------------------------------------------------------------------
+
+
+def for_any_client(schema: Schema) -> Schema:
+    """A schema that is spelt out, less the forms that some clients and model APIs reject."""
+    shown = {name: value for name, value in schema.items() if name not in OWN_KEYWORDS}
+    if shown.get("default", "") is None:
+        del shown["default"]
+    choices = [choice for choice in shown.pop("anyOf", []) if choice.get("type") != "null"]
+    if len(choices) == 1:
+        return for_any_client(choices[0] | shown)
+    if choices:
+        shown["anyOf"] = choices
+    allowed = [choice for choice in shown.pop("enum", []) if choice is not None]
+    if not all(isinstance(choice, str) for choice in allowed):
+        words = f"One of {json.dumps(allowed)}. {shown.get('description', '')}"
+        shown["description"] = words.strip()
+    elif allowed:
+        shown["enum"] = allowed
+    if shown.get("type") == "array":
+        shown.setdefault("items", {})
+    return with_each_part(shown, for_any_client)
 
 
 def shown_schema(schema: Schema) -> Schema:

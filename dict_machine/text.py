@@ -7,9 +7,11 @@ forge no row in a terminal, no cell in Markdown, no node in Mermaid and no part 
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from ledger import DIM, RED, YELLOW, Entry, brief, damaged, fault_text, printable, say, shorten
+from dict_machine.values import in_key_order
+from ledger import DIM, RED, YELLOW, Entry, damaged, fault_text, printable, say
 
 KIND_MARKS = {  # Any other kind of entry is "ok".
     "refusal": "REFUSED",
@@ -29,6 +31,14 @@ BLANK = re.compile(
     r"\ufe00-\ufe0f\U000e0100-\U000e01ef]"
 )
 MARK_COLOURS = {"ASKED": YELLOW, "REFUSED": RED, "DOUBT": RED, "DAMAGED": RED}
+
+
+def shorten(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def brief(value: object, width: int = 60) -> str:
+    return shorten(json.dumps(value, ensure_ascii=False), width)
 
 
 def say_table(rows: Sequence[Sequence[object]], width: int = 60) -> None:
@@ -52,9 +62,12 @@ def phase_text(entry: Entry) -> str:
         fate = "happened" if entry["kind"] == "step" or "happened" in entry else "did not happen"
         return f"settled by {by}: seq {entry.get('intent')} {fate}"
     again = f", as a repeat of seq {entry['intent']}" if "intent" in entry else ""
+    until = (
+        f", for any inputs until {entry['covers_until']!s:.19}Z" if "covers_until" in entry else ""
+    )
     return {
         "request": f"approval requested by {by}",
-        "approval": f"request {entry.get('approval')} approved by {by}",
+        "approval": f"request {entry.get('approval')} approved by {by}{until}",
         "rejection": f"request {entry.get('approval')} rejected by {by}",
         "intent": f"begun by {by}{again}",
         "late": str(entry.get("message")),
@@ -142,11 +155,21 @@ def exact_pairs(values: Mapping[str, Any]) -> list[str]:
     return [f"{exact(name)[1:-1]}={exact(value)}" for name, value in values.items()]
 
 
+def inputs_as_sent(entry: Entry) -> dict[str, Any]:
+    """An entry's inputs, with their keys in the order in which the model sent them."""
+    inputs: dict[str, Any] = entry["inputs"]
+    with suppress(KeyError, TypeError):  # It records no order, or is damaged.
+        ordered: dict[str, Any] = in_key_order(inputs, iter(entry["key_order"]))
+        return ordered if ordered == inputs else inputs
+    return inputs
+
+
 def question_lines(entry: Entry, state: Mapping[str, Any]) -> list[str]:
     """A call and the state that it would act on, whole, with one value on each line."""
-    inputs = exact_pairs(entry["inputs"])
+    notes = {"Upstream": entry.get("upstream"), "Asked because": entry.get("asked_because")}
     return [
         f"Action: {printable(entry['action'])}",
-        *(f"  input {pair}" for pair in inputs),
+        *(f"  input {pair}" for pair in exact_pairs(inputs_as_sent(entry))),
         *(f"  state {pair}" for pair in exact_pairs(state)),
+        *(f"{title}: {printable(str(note))}" for title, note in notes.items() if note),
     ]

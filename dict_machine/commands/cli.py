@@ -17,7 +17,7 @@ from dict_machine.commands.serve import SERVE_COMMANDS
 from dict_machine.commands.vendor import VENDOR_COMMANDS
 from dict_machine.commands.viewer import VIEWER_COMMANDS
 from dict_machine.errors import MachineError
-from dict_machine.machine import Reply, Workflow
+from dict_machine.machine import Machine, Reply
 from dict_machine.serving.describe import GATE_TOOLS, VERSION, Agent, Step
 from dict_machine.web.command import WEB_COMMANDS
 from ledger import Commands, Ledger, add_command, run_command_line
@@ -35,7 +35,7 @@ BUILT_IN_COMMANDS = {  # One family on each line, in the order in which --help l
 
 
 def run(
-    machine: Workflow,
+    machine: Machine,
     *,
     demo: Sequence[Step] = (),
     tools: Iterable[Callable[..., Reply]] = (),
@@ -68,7 +68,7 @@ def run(
     add_built_in_commands(agent, subcommands)
 
     def on_open(ledger: Ledger) -> None:
-        ledger.signature = machine.signature
+        machine.attach(ledger)
         os.environ[machine.setting("HOME")] = str(ledger.path.parent)  # For default_home().
 
     sys.exit(run_command_line(parser, machine.default_home(), on_open))

@@ -2,10 +2,12 @@
 
 import argparse
 import json
-from datetime import UTC, datetime
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
-from dict_machine.approvals import check_decidable
+from dict_machine.approvals import check_decidable, lasting_text
 from dict_machine.commands.audit import decision_rows, say_decision
 from dict_machine.commands.launch import has_terminal, typed_command
 from dict_machine.commands.options import (
@@ -20,13 +22,13 @@ from dict_machine.commands.options import (
     whole_number,
 )
 from dict_machine.commands.viewer import reads_exports
-from dict_machine.doubt import check_in_doubt, check_settlement
+from dict_machine.effects import check_in_doubt, check_settlement
 from dict_machine.errors import Refusal
 from dict_machine.gate import Gate
-from dict_machine.machine import Reply, Workflow
+from dict_machine.machine import Machine, Reply
 from dict_machine.pending import Item, pending_items
 from dict_machine.serving.describe import Agent
-from dict_machine.session import load, session_of
+from dict_machine.session import load, session_of, tally_of
 from dict_machine.text import exact_pairs, question_lines
 from ledger import (
     GREEN,
@@ -40,17 +42,17 @@ from ledger import (
     say,
     say_json,
     stamp,
-    tally_of,
     utc_now,
+    warn,
 )
 
 DECIDE_COMMANDS = Family()
-REQUEST_OPTION = option("seq", type=whole_number, metavar="SEQ", help="the request's")
 BY_OPTION = option("--by", metavar="NAME", help="who decides, beside the OS user")
 
 TITLES = {
     "waiting": ("Request {} is waiting", YELLOW),
     "approved": ("Request {} is approved, and not used yet", GREEN),
+    "lasting": ("Request {} has a lasting approval", GREEN),
     "running": ("Seq {} is running", None),
     "in_doubt": ("Seq {} is in doubt", RED),
 }
@@ -77,15 +79,17 @@ def age_text(item: Item) -> str:
 
 def say_case(ledger: Ledger, item: Item) -> None:
     session, entry, (title, colour) = item.session, item.entry, TITLES[item.status]
-    origin = f"session {session.handle}, by {entry.get('by')}, at {entry['ts'][:19]}Z"
+    origin = f"session {session.session_id}, by {entry.get('by')}, at {entry['ts'][:19]}Z"
     say(f"{title.format(entry['seq'])}: {origin}", colour)
     for line in question_lines(entry, session.state):
         say(line)
+    if item.status == "lasting":
+        say(lasting_text(entry))
     if "effect_key" in entry:
         say(f"The service was sent the effect key {entry['effect_key']}.")
     if item.status != "in_doubt":
         return
-    for ending in ledger.own_entries(session.handle):
+    for ending in ledger.own_entries(session.session_id):
         if entry["seq"] in (ending["seq"], ending.get("intent")) and "returned" in ending:
             say(f"The action returned {ending['returned']}")
     if entry["kind"] == "contradiction":
@@ -96,10 +100,13 @@ def say_case(ledger: Ledger, item: Item) -> None:
         say("A request that it sent, or a program that it started, may still be at work.")
 
 
-def says_yes(ledger: Ledger, item: Item, question: str) -> bool:
+def person_confirms(ledger: Ledger, items: Sequence[Item], *remarks: str, question: str) -> bool:
     if not has_terminal():
         raise CommandError("Only a person may decide this, and standard input is not a terminal.")
-    say_case(ledger, item)
+    for item in items:
+        say_case(ledger, item)
+    for remark in dict.fromkeys(remarks):
+        say(remark, YELLOW)
     try:
         return input(f"{printable(question)} [y/N] ").strip().lower() in ("y", "yes")
     except EOFError:
@@ -118,11 +125,11 @@ def next_move(agent: Agent, ledger: Ledger, item: Item) -> str:
     command, seq = partial(typed_command, agent, ledger), item.entry["seq"]
     if item.status == "waiting":
         return f"Decide with `{command(f'approve {seq}')}`, or put reject for approve."
-    if item.status == "approved":
+    if item.answer:
         return f"To take that back, run `{command(f'reject {seq}')}`."
     if item.status == "running":
         return "Wait for it to end."
-    settle = command(f"settle {item.session.handle} --happened")
+    settle = command(f"settle {item.session.session_id} --happened")
     return f"Find out what happened. Then run `{settle}`, or the same with --not-happened."
 
 
@@ -131,7 +138,7 @@ def list_decisions(agent: Agent, ledger: Ledger, options: Options) -> None:
     if options.session:
         raise CommandError(f"There is no file '{options.session}'.")
     check_store_exists(ledger)
-    # A file may be another agent's, so only its own entries say when a yes lapses.
+    # A file may be another agent's, so only its own entries say when an approval lapses.
     add_up = tally_of if options.file else partial(session_of, agent.machine)
     rows = list(decision_rows(ledger, add_up, options.since or ""))
     if options.json:
@@ -196,34 +203,78 @@ def decider(options: Options) -> str:
     return str(options.by.strip())
 
 
-def agrees_to(machine: Workflow, ledger: Ledger, seq: int, approves: bool) -> bool:
+def request_item(machine: Machine, ledger: Ledger, seq: int, approves: bool) -> Item:
     check_store_exists(ledger)
     try:
         session, request = check_decidable(machine, ledger, seq, approves)
     except Refusal as refused:
         raise CommandError(str(refused)) from None
-    verb = "Approve" if approves else "Reject"
-    item = Item("waiting" if session.waiting == request else "approved", session, request)
-    return says_yes(ledger, item, f"{verb} this {request['action']}?")
+    if session.waiting == request:
+        return Item("waiting", session, request)
+    return Item("approved" if request in session.live_requests else "lasting", session, request)
 
 
-@DECIDE_COMMANDS.add("approve", REQUEST_OPTION, BY_OPTION)
+def agrees_to(machine: Machine, ledger: Ledger, seq: int, approves: bool) -> bool:
+    item, verb = request_item(machine, ledger, seq, approves), "Approve" if approves else "Reject"
+    return person_confirms(ledger, [item], question=f"{verb} this {item.entry['action']}?")
+
+
+def duration_option(text: str) -> timedelta:
+    found = re.fullmatch(r"([0-9]{1,5}(?:\.[0-9]+)?) ?([a-z]+)", text.strip().lower())
+    for unit in "seconds", "minutes", "hours", "days":
+        if found and float(found[1]) and unit.startswith(found[2]):
+            return timedelta(**{unit: float(found[1])})
+    raise argparse.ArgumentTypeError("expected a length of time, as in 90s, 30m, 1h or 1d")
+
+
+@DECIDE_COMMANDS.add(
+    "approve",
+    option("seq", type=whole_number, nargs="?", metavar="SEQ", help="default: all that wait"),
+    option(
+        "--for",
+        dest="lasts",
+        type=duration_option,
+        metavar="TIME",
+        help="also approve that caller's later calls of that action, with any inputs, as in 1h",
+    ),
+    BY_OPTION,
+)
 def approve_command(agent: Agent, ledger: Ledger, options: Options) -> int:
-    """Show a waiting call, and approve it if you say yes."""
-    by = decider(options)
-    agreed = agrees_to(agent.machine, ledger, options.seq, approves=True)
-    reply = Gate(agent.machine, ledger).approve(options.seq, by=by) if agreed else None
-    return conclude(reply, "Approved: the agent can repeat its call now.")
+    """Show a waiting call, or all of them, and approve what was shown if you say yes."""
+    machine, by, lasts = agent.machine, decider(options), options.lasts
+    if options.seq is None:
+        check_store_exists(ledger)
+        items = [item for item in pending_items(machine, ledger) if item.status == "waiting"]
+    else:
+        items = [request_item(machine, ledger, options.seq, approves=True)]
+    if not items:
+        raise CommandError("No request is waiting.")
+    what = f"this {items[0].entry['action']}" if len(items) == 1 else f"these {len(items)} calls"
+    remarks = []
+    if lasts:
+        what += f", and later ones for {min(lasts, machine.approval_lifetime or lasts)}"
+        remarks = [lasting_text(item.entry) for item in items]
+    if not person_confirms(ledger, items, *remarks, question=f"Approve {what}?"):
+        return conclude(None, "")
+    gate, code = Gate(machine, ledger), 0
+    for item in items:
+        try:
+            reply = gate.approve(item.entry["seq"], by=by, lasts=lasts)
+            conclude(reply, "Approved: the agent can repeat its call now.")
+        except CommandError as error:  # It was withdrawn meanwhile. The others still count.
+            warn(f"{machine.name}: {error}")
+            code = 1
+    return code
 
 
 @DECIDE_COMMANDS.add(
     "reject",
-    REQUEST_OPTION,
+    option("seq", type=whole_number, metavar="SEQ", help="the request's"),
     option("--reason", help="for the model, and the record"),
     BY_OPTION,
 )
 def reject_command(agent: Agent, ledger: Ledger, options: Options) -> int:
-    """Show a call that waits or has an unused approval, and reject it if you say yes."""
+    """Show a call that waits or has an approval, and reject it or end that if you say yes."""
     by = decider(options)
     gate = Gate(agent.machine, ledger)
     agreed = agrees_to(agent.machine, ledger, options.seq, approves=False)
@@ -258,11 +309,8 @@ def settle_command(agent: Agent, ledger: Ledger, options: Options) -> int:
     fate = "happened" if options.happened else "did NOT happen, so that it may be taken again"
     setting = f", and set {', '.join(exact_pairs(changes))}" if changes else ""
     reply = None
-    if says_yes(
-        ledger,
-        Item("in_doubt", session, intent),
-        f"Record that this {intent['action']} {fate}{setting}?",
-    ):
+    question = f"Record that this {intent['action']} {fate}{setting}?"
+    if person_confirms(ledger, [Item("in_doubt", session, intent)], question=question):
         found = {"happened": options.happened, "changes": changes, "intent": intent["seq"]}
-        reply = Gate(agent.machine, ledger).settle(session.handle, by=by, **found)
+        reply = Gate(agent.machine, ledger).settle(session.session_id, by=by, **found)
     return conclude(reply, "Settled.")

@@ -14,10 +14,20 @@ from dict_machine.commands.options import (
 )
 from dict_machine.commands.viewer import missing_text
 from dict_machine.errors import Cancelled, Refusal
-from dict_machine.machine import as_state
 from dict_machine.once import check_not_renamed
 from dict_machine.serving.describe import Agent
-from ledger import GREEN, RED, CommandError, Ledger, LedgerError, Options, say, trusted
+from dict_machine.values import as_state
+from ledger import (
+    GREEN,
+    RED,
+    CommandError,
+    Ledger,
+    LedgerError,
+    Options,
+    reindex_command,
+    say,
+    trusted,
+)
 
 DOCTOR_COMMANDS = Family()
 ROOM_NEEDED = 100_000  # bytes: the journal and the new pages of a few steps
@@ -57,6 +67,8 @@ def check_store(agent: Agent, ledger: Ledger) -> str:
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise CommandError(f"{folder} is not a folder that you may write to.")
     check_room(folder, ledger.path)
+    for found in ledger.file_problems():
+        raise CommandError(f"In {ledger.path}, {found['message']}.")
     if not (newest := ledger.newest()):
         return f"{ledger.path} will be made by the first step"
     with suppress(Cancelled), ledger.writing():
@@ -116,3 +128,9 @@ def run_checks(checks: dict[str, Any], agent: Agent, ledger: Ledger) -> int:
             say(f"FAILED  {name}: {error}", RED)
             code = 1
     return code
+
+
+@DOCTOR_COMMANDS.add("reindex")
+def reindex_store_command(agent: Agent, ledger: Ledger, options: Options) -> None:
+    """Build the store's indexes again, if verify finds one damaged."""
+    reindex_command(ledger, options)

@@ -20,7 +20,8 @@ from dict_machine.commands.options import (
     option,
 )
 from dict_machine.serving.describe import Agent
-from ledger import CommandError, Entry, Ledger, Options, say, summarize, trusted, with_progress
+from dict_machine.session import summarize
+from ledger import CommandError, Entry, Ledger, Options, say, trusted, with_progress
 
 ERASE_COMMANDS = Family()
 

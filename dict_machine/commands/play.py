@@ -20,29 +20,15 @@ from dict_machine.commands.options import Family, flag, option
 from dict_machine.errors import Refusal
 from dict_machine.gate import Gate
 from dict_machine.inputs import example_inputs, required_inputs
-from dict_machine.machine import EFFECT_KINDS, Reply, Workflow
+from dict_machine.machine import EFFECT_KINDS, Machine, Reply
 from dict_machine.pending import Item
 from dict_machine.schemas import input_schemas
 from dict_machine.serving.describe import VERSION, Agent, Step, signature_text
 from dict_machine.serving.handlers import ToolCall
 from dict_machine.serving.server import call_tool
 from dict_machine.session import session_of
-from dict_machine.text import say_timeline
-from ledger import (
-    DIM,
-    GREEN,
-    RED,
-    START,
-    YELLOW,
-    CommandError,
-    Ledger,
-    Options,
-    brief,
-    os_user,
-    say,
-    shorten,
-    warn,
-)
+from dict_machine.text import brief, say_timeline, shorten
+from ledger import DIM, GREEN, RED, START, YELLOW, CommandError, Ledger, Options, os_user, say, warn
 
 PLAY_COMMANDS = Family()
 
@@ -81,7 +67,7 @@ def say_reply(reply: Reply) -> None:
 DEMO_EXAMPLE = 'run(MACHINE, demo=[("first_action", {"an_input": 1}), ("next_action", {})])'
 
 
-def improvise(machine: Workflow) -> Generator[Step, Reply, None]:
+def improvise(machine: Machine) -> Generator[Step, Reply, None]:
     """A demo for an agent that brings none: one step too early, then the least trodden edge."""
     tried: Counter[str] = Counter()
     avoided = {*machine.actions_of(*EFFECT_KINDS), *machine.free_reads}

@@ -190,7 +190,7 @@ def source_of(module: str) -> str:
 def code_of(module: str) -> str:
     """Its source, less what makes sense only in a module of its own."""
     source = source_of(module)
-    own = "__all__", "if __name__", "if __package__"
+    own = "__all__", "if __name__", "if __package__", "if TYPE_CHECKING"
     nodes = [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Assign | ast.If)]
     lines = source.split("\n")
     dropped = [node for node in nodes if lines[node.lineno - 1].lstrip().startswith(own)]

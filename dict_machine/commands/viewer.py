@@ -23,12 +23,14 @@ from dict_machine.commands.options import (
     option,
     whole_number,
 )
-from dict_machine.machine import Workflow
+from dict_machine.exported import ExportedLedger
+from dict_machine.machine import Machine
 from dict_machine.pending import Item, items_in, pending_items
 from dict_machine.rules import why_stranded
 from dict_machine.serving.describe import Agent, graph_dot, graph_mermaid, graph_text
-from dict_machine.session import session_of
+from dict_machine.session import replay, session_of
 from dict_machine.text import (
+    brief,
     call_text,
     markdown_text,
     mermaid_text,
@@ -44,12 +46,10 @@ from ledger import (
     RED,
     YELLOW,
     Entry,
-    ExportedLedger,
     Ledger,
     LedgerError,
     Options,
     add_verify_options,
-    brief,
     canonical,
     create_private,
     damaged,
@@ -57,7 +57,6 @@ from ledger import (
     file_links,
     looks_like_a_store,
     receipt_of,
-    replay,
     say,
     say_json,
     verify_command,
@@ -115,7 +114,7 @@ def missing_text(count: int) -> str:
 
 
 def say_pending(item: Item) -> None:
-    handle, seq, call = item.session.handle, item.entry["seq"], call_text(item.entry)
+    handle, seq, call = item.session.session_id, item.entry["seq"], call_text(item.entry)
     if item.status == "in_doubt":
         what = f"seq {seq}, {call}, has no known outcome"
         say(f"IN DOUBT in session {handle}: {what}. See `settle {handle}`.", RED)
@@ -203,7 +202,7 @@ def sessions_diff_command(agent: Agent, ledger: Ledger, options: Options) -> Non
         say("Their states are the same.")
 
 
-def newly_stuck(machine: Workflow, ledger: Ledger, begun: set[str]) -> Iterator[Item]:
+def newly_stuck(machine: Machine, ledger: Ledger, begun: set[str]) -> Iterator[Item]:
     """What now needs a person in these sessions. A runner that dies writes no entry."""
     for handle in sorted(begun):
         history = ledger.history(handle)
@@ -231,10 +230,10 @@ def watch_command(agent: Agent, ledger: Ledger, options: Options) -> None:
         say_log_line(entry)
     begun = set()
     for item in pending_items(agent.machine, ledger):
-        if only in (None, item.session.handle):
+        if only in (None, item.session.session_id):
             say_pending(item)
             if item.status == "running":
-                begun.add(item.session.handle)
+                begun.add(item.session.session_id)
     while not options.once:
         sys.stdout.flush()
         sleep(0.2)

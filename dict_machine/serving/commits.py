@@ -30,6 +30,7 @@ class SharedLedger(Ledger):
 
     def __init__(self, ledger: Ledger) -> None:
         super().__init__(ledger.path, ledger.key)
+        self.watermark = ledger.watermark
         self._turn = threading.Lock()
         self._writer: int | None = None
         self._queued: set[int] = set()

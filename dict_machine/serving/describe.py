@@ -8,10 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from dict_machine.gate import Gate
-from dict_machine.inputs import required_inputs
-from dict_machine.json_inputs import Schema, bounds_text, for_any_client, properties_of
-from dict_machine.machine import EFFECT_KINDS, STANDING_KINDS, Reply, Workflow, once_name
-from dict_machine.schemas import OWN_KEYWORDS, input_schemas, shown_schema
+from dict_machine.inputs import Schema, bounds_text, required_inputs
+from dict_machine.machine import EFFECT_KINDS, STANDING_KINDS, Machine, Reply, once_name
+from dict_machine.schemas import (
+    OWN_KEYWORDS,
+    for_any_client,
+    input_schemas,
+    properties_of,
+    shown_schema,
+)
 from dict_machine.text import mermaid_text
 from ledger import START
 
@@ -24,7 +29,7 @@ Step = tuple[str, dict[str, Any]]  # an action and its inputs
 class Agent(NamedTuple):
     """A machine, with what its author gave `run` beside it."""
 
-    machine: Workflow
+    machine: Machine
     file: Path
     demo: Sequence[Step]
     tools: dict[str, Callable[..., Reply]]
@@ -57,7 +62,7 @@ SHARE_A_LINE_AT = 4  # actions with the same edges
 MERMAID_WORDS = "as|class|classdef|click|default|direction|end|hide|href|note|scale|state|style"
 
 
-def declared(machine: Workflow, action: str) -> str:
+def declared(machine: Machine, action: str) -> str:
     """What the machine declares of an action, beyond its edges."""
     rule, words = machine.approvals.get(action), []
     if action in machine.free_reads:
@@ -73,16 +78,16 @@ def declared(machine: Workflow, action: str) -> str:
     return ", ".join(words)
 
 
-def declarations(machine: Workflow) -> dict[str, str]:
+def declarations(machine: Machine) -> dict[str, str]:
     return {action: words for action in machine.actions if (words := declared(machine, action))}
 
 
-def graph_text(machine: Workflow) -> str:
+def graph_text(machine: Machine) -> str:
     notes = [f"{action}: {words}" for action, words in declarations(machine).items()]
     return "\n".join([edges_text(machine), *notes])
 
 
-def edges_text(machine: Workflow) -> str:
+def edges_text(machine: Machine) -> str:
     """A line for each action. Where many lead to the same ones, they share a line."""
     lines, all_targets = [], list(machine.edges.values())
     for source, targets in machine.edges.items():
@@ -94,7 +99,7 @@ def edges_text(machine: Workflow) -> str:
     return "\n".join(dict.fromkeys(lines))
 
 
-def graph_mermaid(machine: Workflow) -> str:
+def graph_mermaid(machine: Machine) -> str:
     lines, ids = ["stateDiagram-v2"], {START: "[*]"}
     for number, name in enumerate(machine.actions):
         if name.isascii() and not re.fullmatch(MERMAID_WORDS, name.lower()):
@@ -115,7 +120,7 @@ def graph_mermaid(machine: Workflow) -> str:
     return "\n".join(lines)
 
 
-def graph_dot(machine: Workflow) -> str:
+def graph_dot(machine: Machine) -> str:
     lines = [f'digraph "{machine.name}" {{', f'    "{START}" [shape=point];']
     for source, targets in machine.edges.items():
         for target, guard in targets.items():
@@ -128,7 +133,7 @@ def graph_dot(machine: Workflow) -> str:
     return "\n".join([*lines, "}"])
 
 
-def graph_json(machine: Workflow) -> str:
+def graph_json(machine: Machine) -> str:
     actions = [
         {
             "name": name,
@@ -167,7 +172,7 @@ DRAWINGS = {
 # Clients drop or reject much of JSON Schema, so the schemas are plain and the limits are in words.
 
 
-def instructions(machine: Workflow, per_action: bool) -> str:
+def instructions(machine: Machine, per_action: bool) -> str:
     call = "Each action is a tool" if per_action else "Call step with one action and its inputs"
     firsts = " or ".join([*machine.edges[START], *machine.free_reads])
     lines = [
@@ -214,12 +219,12 @@ def input_text(schema: Schema) -> str:
     return words
 
 
-def signature_text(machine: Workflow, action: str) -> str:
+def signature_text(machine: Machine, action: str) -> str:
     inputs = (f"{name}: {input_text(schema)}" for name, schema in machine.schemas[action].items())
     return f"{action}({'; '.join(inputs)})"
 
 
-def action_text(machine: Workflow, action: str) -> str:
+def action_text(machine: Machine, action: str) -> str:
     about = (inspect.getdoc(machine.actions[action]) or "").split()
     if words := declared(machine, action):
         about.append(f"({words})")
@@ -256,7 +261,7 @@ def function_tool(
     return tool_entry(name, about, properties | more, required_inputs(schemas), hints)
 
 
-def hints_for(machine: Workflow, actions: Sequence[str]) -> Schema:
+def hints_for(machine: Machine, actions: Sequence[str]) -> Schema:
     """What is true of a tool that may take any of these actions."""
     kinds = {machine.kinds[action] for action in actions}
     return {
@@ -266,7 +271,7 @@ def hints_for(machine: Workflow, actions: Sequence[str]) -> Schema:
     }
 
 
-def step_tool(machine: Workflow, session: Schema) -> dict[str, Any]:
+def step_tool(machine: Machine, session: Schema) -> dict[str, Any]:
     about = [
         "Take one step of the workflow. A step that is not allowed now is refused, and the reply"
         " says what is. The actions:",
@@ -284,7 +289,7 @@ def step_tool(machine: Workflow, session: Schema) -> dict[str, Any]:
     return tool_entry("step", "\n".join(about), properties, ["action"], hints)
 
 
-def action_tool(machine: Workflow, action: str, session: Schema) -> dict[str, Any]:
+def action_tool(machine: Machine, action: str, session: Schema) -> dict[str, Any]:
     about = action_text(machine, action)
     before = [source for source, targets in machine.edges.items() if action in targets]
     if 0 < len(before) < len(machine.edges):

@@ -4,8 +4,8 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from dict_machine.machine import State
 from dict_machine.text import exact_pairs, question_lines
+from dict_machine.values import State
 from ledger import Entry
 
 

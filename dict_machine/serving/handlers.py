@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from dict_machine.approvals import check_decidable
 from dict_machine.callers import Caller, Default
 from dict_machine.errors import Cancelled, Refusal, excerpt, refusal
-from dict_machine.gate import Gate, Terms
+from dict_machine.gate import CallOptions, Gate
 from dict_machine.machine import Reply
 from dict_machine.replies import refused_reply
 from dict_machine.serving.commits import SharedLedger
@@ -27,7 +27,8 @@ from dict_machine.serving.dialogs import APPROVAL_FORM, meaning_of_answer, quest
 from dict_machine.serving.notices import Notices
 from dict_machine.serving.tokens import CALLERS_NAME
 from dict_machine.serving.transports import Result, Workers
-from ledger import Ledger, LedgerError, os_user, printable, shorten
+from dict_machine.text import shorten
+from ledger import Ledger, LedgerError, os_user, printable
 
 INVALID_PARAMS, INTERNAL_ERROR = -32602, -32603
 MAX_CONNECTIONS = 100_000  # whose current session is remembered
@@ -214,7 +215,9 @@ class Handlers(ABC):
                 raise Cancelled
 
         def work_if_wanted(gate: Gate) -> Reply:
-            gate.terms = Terms(check_wanted, admitted.set, waiting["approval"] if waiting else None)
+            gate.options = CallOptions(
+                check_wanted, admitted.set, waiting["approval"] if waiting else None
+            )
             try:
                 return work(gate)
             except Cancelled:
@@ -242,7 +245,7 @@ class Handlers(ABC):
 
     def run_on_own_connection(self, caller: Caller, work: Callable[[Gate], Result]) -> Result:
         """No other caller's wait for the store's lock holds this work up."""
-        with closing(Ledger(self.ledger.path, self.ledger.key)) as ledger:
+        with closing(self.ledger.another()) as ledger:
             return work(Gate(self.machine, ledger, caller))
 
     def run_in_shared_commit(self, caller: Caller, work: GateWork) -> Reply:

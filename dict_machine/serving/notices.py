@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from dict_machine.callers import earliest_live_request
-from dict_machine.machine import Reply, Workflow
+from dict_machine.machine import Machine, Reply
 from dict_machine.pending import Item, items_in
-from dict_machine.session import session_of
+from dict_machine.session import earliest_live_request, session_of
 from ledger import Entry, Ledger, LedgerError, create_private, digest, warn
 
 NOTICE_SECONDS = 10  # After this, the command is stopped.
@@ -24,7 +23,7 @@ LOOK_EVERY_SECONDS = 1
 class Notices:
     """Each item is told once, even among several servers: the first to make its file tells it."""
 
-    def __init__(self, machine: Workflow, ledger: Ledger, command: Sequence[str]) -> None:
+    def __init__(self, machine: Machine, ledger: Ledger, command: Sequence[str]) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
         self.machine, self.ledger, self.command = machine, ledger, command
@@ -42,7 +41,7 @@ class Notices:
                 self.look_at(ledger, str(reply["session"]))
 
     def own_connection(self) -> Ledger:
-        return Ledger(self.ledger.path, self.ledger.key)
+        return self.ledger.another()
 
     def keep_looking(self) -> None:
         """A process that dies in an effect leaves a doubt, but no entry and no reply."""

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from dict_machine.callers import Caller, usual_sessions
-from dict_machine.errors import Refusal, agents_code
+from dict_machine.callers import Caller
+from dict_machine.errors import Refusal, catch_user_errors
 from dict_machine.gate import Gate
 from dict_machine.machine import EFFECT_KINDS, QUICK_KINDS, Reply
-from dict_machine.replies import history_item, seen_by, shown_state
+from dict_machine.replies import history_item, session_with_history, shown_state
 from dict_machine.rules import open_actions
 from dict_machine.serving.describe import DRAWINGS, Agent, instructions, tool_list
 from dict_machine.serving.handlers import (
@@ -44,12 +44,12 @@ def call_tool(agent: Agent, call: ToolCall, gate: Gate) -> Reply:
 
 def session_view(name: str | None, view: str, gate: Gate) -> Any:
     """The state, next actions or history of a session, or of the current one."""
-    names = [name] if name else usual_sessions(gate.machine, gate.ledger, gate.caller)
+    names = [name] if name else gate.caller.usual_session_ids()
     if len(names) > 1:
         raise Refusal("This connection has several unfinished sessions. Call get_session.")
     session, history = Session(gate.machine), list[Entry]()
     if names:
-        session, history = seen_by(gate.caller, gate.machine, gate.ledger, names[0])
+        session, history = session_with_history(gate.caller, names[0])
     if view == "history":
         return list(map(history_item, history))
     if view == "next":
@@ -58,7 +58,7 @@ def session_view(name: str | None, view: str, gate: Gate) -> Any:
 
 
 def prompt_text(prompt: Callable[[], str]) -> str:
-    with agents_code(f"The prompt '{prompt.__name__}'"):
+    with catch_user_errors(f"The prompt '{prompt.__name__}'"):
         return prompt()
 
 

@@ -9,7 +9,7 @@ from itertools import chain, islice, tee
 from typing import Any
 
 from dict_machine.tables.records import MAX_CELL, Columns, Header, Record, column_key
-from ledger import brief
+from dict_machine.text import brief
 
 MAX_ROWS_ABOVE_HEADER = 100
 

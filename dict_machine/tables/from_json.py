@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dict_machine.tables.records import Columns, JsonObject, Record, column_key
-from ledger import brief
+from dict_machine.text import brief
 
 WRAPPERS = {  # The keys under which an API's page has its records.
     *("tickets", "ticket", "issues", "results", "result", "records", "items", "values", "value"),

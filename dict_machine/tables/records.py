@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from dict_machine.tables.cells import comments_in, labels_in, shown_value, signs_in
-from ledger import brief
+from dict_machine.text import brief
 
 MAX_CELL = 4_000_000  # characters
 

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from dict_machine.tables.records import JsonObject
-from dict_machine.text import markdown_text, say_table
-from ledger import printable, say, say_json, shorten
+from dict_machine.text import markdown_text, say_table, shorten
+from ledger import printable, say, say_json
 
 MAX_SPREADSHEET_CELL = 32_767
 BAR_WIDTH = 20

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import accumulate, pairwise
 
-from dict_machine.machine import Workflow
+from dict_machine.machine import Machine
 from dict_machine.web.markup import GRAPH_STYLE, Html, tag
 from ledger import START
 
@@ -15,7 +15,7 @@ MAX_IN_A_ROW, ROW_GAP, SPOT_GAP, LOOP_WIDTH = 4, 36, 26, 36
 BADGES = {"done": "✓", "now": "●", "next": "→", "refused": "✕", "waiting": "…", "in_doubt": "?"}
 
 
-def rows_of_actions(machine: Workflow) -> dict[str, int]:
+def rows_of_actions(machine: Machine) -> dict[str, int]:
     """Each action stands below all that lead to it, except by an edge that closes a cycle."""
     seen = {START}
 
@@ -36,7 +36,7 @@ def rows_of_actions(machine: Workflow) -> dict[str, int]:
     return rows
 
 
-def action_note(machine: Workflow, action: str) -> str:
+def action_note(machine: Machine, action: str) -> str:
     guards = (targets.get(action) for targets in machine.edges.values())
     notes = [f"if {guard.__name__}" for guard in guards if guard]
     if action in machine.approvals:
@@ -49,7 +49,7 @@ def action_note(machine: Workflow, action: str) -> str:
 class GraphLayout:
     """Where each action stands, and the spots through which each edge passes."""
 
-    def __init__(self, machine: Workflow) -> None:
+    def __init__(self, machine: Machine) -> None:
         self.machine, rows = machine, rows_of_actions(machine)
         self.row: dict[Spot, int] = {name: rows[name] for name in [START, *machine.actions]}
         self.routes: dict[Edge, list[Spot]] = {}
@@ -136,7 +136,7 @@ class GraphLayout:
 layout_of = cache(GraphLayout)
 
 
-def graph_picture(machine: Workflow, marks: Mapping[str | Edge, str], *more: Html) -> Html:
+def graph_picture(machine: Machine, marks: Mapping[str | Edge, str], *more: Html) -> Html:
     """`marks` gives an action or an edge the style that it is drawn in, such as "done"."""
     layout, parts = layout_of(machine), list(more)
     edges = [(source, target) for source, targets in machine.edges.items() for target in targets]
@@ -155,5 +155,5 @@ def graph_picture(machine: Workflow, marks: Mapping[str | Edge, str], *more: Htm
     return tag("svg", parts, xmlns="http://www.w3.org/2000/svg", **frame, **about)
 
 
-def graph_svg(machine: Workflow) -> str:
+def graph_svg(machine: Machine) -> str:
     return graph_picture(machine, {}, tag("style", Html(GRAPH_STYLE)))

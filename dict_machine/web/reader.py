@@ -1,6 +1,6 @@
 """The store as the page reads it: a long session is read once, and after that only its news."""
 
-from dict_machine.machine import Workflow
+from dict_machine.machine import Machine
 from dict_machine.session import Session, session_of
 from ledger import Entry, Ledger
 
@@ -10,7 +10,7 @@ LONG_SESSION = 200  # entries
 class PageReader(Ledger):
     """It only shows. A decision goes through a gate, which reads the store for itself."""
 
-    def __init__(self, machine: Workflow, ledger: Ledger) -> None:
+    def __init__(self, machine: Machine, ledger: Ledger) -> None:
         super().__init__(ledger.path, ledger.key)
         self.machine = machine
         self.long: dict[str, tuple[list[Entry], Session]] = {}

@@ -151,7 +151,7 @@ class PageSite:
                 except (ValueError, RecursionError) as error:
                     return f"Nothing was decided. What it set is not JSON: {error}."
                 found = {"happened": choice == "happened", "changes": changes, "intent": seq}
-                reply = gate.settle(shown[0].session.handle, by=by, **found)
+                reply = gate.settle(shown[0].session.session_id, by=by, **found)
             case _:
                 raise PageError(400, "The form names no decision.")
         return reply["message"] if "error" in reply else None

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, pairwise
 from typing import Any, NamedTuple, TypeVar
 
-from dict_machine.commands.audit import decision_row
+from dict_machine.commands.audit import SessionAudit
 from dict_machine.commands.decide import TITLES, age_text, span_text
 from dict_machine.commands.launch import typed_command
-from dict_machine.machine import Workflow
+from dict_machine.machine import Machine
 from dict_machine.pending import Item
 from dict_machine.rules import open_actions
 from dict_machine.serving.describe import Agent, declared
@@ -169,7 +169,7 @@ def entry_page(visit: Visit) -> Iterator[object]:
     history = visit.ledger.history(entry["session"] or "")
     for later in history:
         if later.get("phase") in DECISION_PHASES and seq == decided_seq(later):
-            row = decision_row(history, visit.ledger.session(entry["session"]), later)
+            row = SessionAudit(history, visit.ledger.session(entry["session"])).decision_row(later)
             said = f"{row['decision'].capitalize()} by {row['decided_by']}"
             reason = tag("p", f"Reason: {row['reason']}") if row["reason"] else ""
             outcome = tag("p", f"Outcome: {row['outcome']}.")
@@ -202,7 +202,7 @@ def decisions_page(visit: Visit) -> Iterator[object]:
 # ---- The live view -------------------------------------------------------------------------------
 
 
-def has_no_order(machine: Workflow) -> bool:
+def has_no_order(machine: Machine) -> bool:
     """As in a wrapped server: any action may come first, and none limits what follows it."""
     first = machine.edges[START].keys()
     followers = [targets.keys() for action, targets in machine.edges.items() if action != START]
@@ -236,7 +236,7 @@ def live_page(visit: Visit) -> Iterator[object]:
         has_no_order(machine),
     )
     recent = [e for e in ledger.newest(5) if unordered or e["session"] in (handle, None)]
-    items = [item for item in visit.needs if unordered or item.session.handle == handle][:3]
+    items = [item for item in visit.needs if unordered or item.session.session_id == handle][:3]
     pause = (
         link_to("live", "Resume") if "paused" in visit.query else link_to("live", "Pause", paused=1)
     )

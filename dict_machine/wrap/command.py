@@ -20,7 +20,8 @@ from typing import Any
 
 from dict_machine.commands.launch import need_sdk
 from dict_machine.errors import Refusal
-from dict_machine.json_inputs import Schema, properties_of
+from dict_machine.inputs import Schema
+from dict_machine.schemas import properties_of
 from dict_machine.serving.describe import GATE_TOOLS
 from dict_machine.wrap.upstream import VARIABLE, Upstream, fingerprints_of
 from dict_machine.wrap.wrap_secrets import with_variables, without_secrets

@@ -222,8 +222,12 @@ def test_imports_point_down_and_need_nothing_but_the_sdk():
                 needs[name].add(module)
             elif (package := module.partition(".")[0]) not in sys.stdlib_module_names:
                 assert lazy and package in ("mcp", "anyio", "uvicorn", "annotationlib")  # 3.14
+    needs["dict_machine.machine"].remove("dict_machine.gate")  # Only inside Machine.open.
     graphlib.TopologicalSorter(needs).prepare()  # It raises if there is a cycle.
     assert needs["ledger"] == needs["need_coffee"] == set()
+    on_top = {name for name, file in files.items() if file.parent == ROOT / "dict_machine"}
+    core = on_top - {"dict_machine", "dict_machine.__main__"}
+    assert set().union(*(needs[name] for name in core)) <= core | {"ledger"}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ Run as a program, it serves that workflow, and writes each payment to the file t
 import asyncio
 import os
 import sqlite3
-import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -35,11 +34,6 @@ def deny(case):
 
 def is_large(case, inputs):
     return inputs["amount"] > 100
-
-
-def wait_until_idle(thread):
-    """An action's thread is kept for the next one, so it cannot be joined."""
-    wait_for(lambda: sys._current_frames()[thread.ident].f_code.co_name == "take_jobs")
 
 
 class Shop:
@@ -98,7 +92,7 @@ class Shop:
         finally:
             go.set()
             for thread in threads:
-                wait_until_idle(thread)
+                thread.join(60)
 
 
 def case(gate, order="A-1"):

@@ -63,7 +63,7 @@ ON = ["pay", "send", "note", "done"]
 GRAPH = {START: ON, "pay": ON, "send": ON, "note": ON, "done": []}
 MACHINE = Machine(
     "till", GRAPH, [pay, send, note, done],
-    irreversible={"send"}, approvals={"pay": is_large, "send": True},
+    final={"pay"}, irreversible={"send"}, approvals={"pay": is_large, "send": True},
 )
 if __name__ == "__main__":
     run(MACHINE)
@@ -223,8 +223,7 @@ def test_a_reply_says_what_it_withdrew(gate, call):
 def test_a_request_that_could_never_run_is_not_listed(home):
     with Shop(**ONCE, approvals={"refund": True}).open(home) as gate:
         for _ in range(2):
-            case(gate)
-            seq = gate.step(*FIVE)["approval"]
+            seq = gate.step(*FIVE, case(gate))["approval"]
         assert len(listed(gate)) == 2
         gate.approve(seq, by="me")
         gate.step(*FIVE)
@@ -297,7 +296,9 @@ class Terminal:
         self.child = subprocess.Popen(line, stdin=stdin, env=environment(), **pipes)
         os.close(stdin)
         self.shown = ""
-        while not self.shown.endswith("[y/N] ") and (char := self.child.stdout.read(1)):
+        while not self.shown.endswith(("[y/N] ", "later] ")) and (
+            char := self.child.stdout.read(1)
+        ):
             self.shown += char
 
     def answer(self, keys):

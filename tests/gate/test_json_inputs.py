@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dict_machine import START, Input, Machine, MachineError, Output, takes
-from dict_machine.inputs import checked_inputs, example_inputs
-from dict_machine.json_inputs import MAX_JSON_DEPTH, MAX_JSON_TEXT
+from dict_machine.inputs import MAX_JSON_DEPTH, MAX_JSON_TEXT, checked_inputs, example_inputs
 from dict_machine.serving.describe import Agent, graph_json, tool_list
 
 
@@ -81,7 +80,7 @@ UNCHANGED = [
     ("echo", {"meta": {"": "", "blank": "\n", "none": None, "digits": "7", "list": [[], {}]}}),
     ("echo", {"meta": {}, "edits": [], "text": ""}),
     ("echo", {"edits": [{"old": " ", "new": ""}, {"old": "a", "new": "b", "mode": None}]}),
-    ("echo", {"scores": {"a": 1, "b": 0.5}, "tree": {"children": [{"children": []}]}}),
+    ("echo", {"scores": {"a": 1.0, "b": 0.5}, "tree": {"children": [{"children": []}]}}),
     ("echo", {"meta": nested(MAX_JSON_DEPTH)}),
     ("raw", {"content": "\n"}),
     ("raw", {"content": "", "note": "", "id": "null", "anything": ""}),
@@ -133,29 +132,32 @@ def test_no_schema_however_odd_crashes_a_description_or_a_check(gate, schema, va
     assert reply.get("error") in (None, "validation_failed")
 
 
-def test_what_models_wrap_quote_or_fill_in_is_understood(gate):
-    sent = {"content": "x", "lines": "4", "node": '{"n": 1}', "tags": None, "shape": ""}
+def test_what_models_wrap_or_quote_is_understood(gate):
+    sent = {"content": "x", "lines": "4", "node": '{"n": 1}'}
     assert gate.step("raw", sent)["output"] == {"content": "x", "lines": 4, "node": {"n": 1}}
 
 
 REFUSED = [
-    ("echo", {"meta": [1]}, "meta: must be of the type object"),
+    ("echo", {"meta": [1]}, "meta: must be an object"),
     ("echo", {"edits": [{"old": "a"}]}, "edits: at [0] must have 'new'"),
-    ("echo", {"edits": '[{"old": "a", "new": 1}]'}, "at [0].new must be of the type string"),
+    ("echo", {"edits": '[{"old": "a", "new": true}]'}, "at [0].new must be text"),
     ("echo", {"edits": [{"old": "a", "new": "", "cuont": 1}]}, "must not have 'cuont'"),
     ("echo", {"edits": [{"old": "a", "new": "", "count": 0}]}, "count must be at least 1"),
-    ("echo", {"edits": [{"old": "a", "new": "", "mode": "x"}]}, 'one of ["word", "line"]'),
+    ("echo", {"edits": [{"old": "a", "new": "", "mode": "x"}]}, "one of word, line"),
     ("echo", {"edits": [{"old": "a", "new": ""}] * 3}, "at most 2 items"),
-    ("echo", {"scores": {"a": True}}, "at .a must be of the type number"),
+    ("echo", {"scores": {"a": True}}, "at .a must be a finite number"),
     ("echo", {"meta": {"a": float("nan")}}, "no NaN"),
     ("echo", {"meta": {"\ud800": 1}}, "lone surrogate"),
     ("echo", {"meta": {1: 1, "1": 2}}, "only text as keys"),
     ("echo", {"meta": nested(MAX_JSON_DEPTH + 1)}, "nested more than 40 deep"),
-    ("echo", {"meta": "[" * 100_000}, "must be of the type object"),
+    ("echo", {"meta": "[" * 100_000}, "nested more than 40 deep"),
     ("raw", {"content": "x" * MAX_JSON_TEXT}, "at most 5,000,000 characters"),
-    ("raw", {"content": None}, "content: is required"),
+    ("raw", {"content": None}, "content: must be text"),
+    ("raw", {}, "content: is required"),
+    ("raw", {"content": "x", "tags": None}, "tags: must be a list"),
+    ("raw", {"content": "x", "shape": ""}, "shape: must be true or false"),
     ("raw", {"content": "x", "lines": 10}, "must be at most 9"),
-    ("raw", {"content": "x", "node": {"n": 3}}, "at .n must be one of [1, 2]"),
+    ("raw", {"content": "x", "node": {"n": 3}}, "at .n must be one of 1, 2"),
     ("raw", {"content": "x", "notes": "a"}, "Did you mean 'note'?"),
 ]
 

@@ -12,11 +12,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from shop import wait_until_idle
 from support import verified
 
 from dict_machine import START, Machine, Refusal, summarize
-from dict_machine.callers import Caller
 from dict_machine.pending import pending_items
 
 GRAPH = {  # Callers favour the first edge of each.
@@ -67,9 +65,9 @@ class Case:
     fork: "Case | None" = None
     doubts: list = field(default_factory=list)
     requests: dict = field(default_factory=dict)  # {seq: (call, "waiting" or "approved", since)}
-    rejected: set = field(default_factory=set)
+    rejected: dict = field(default_factory=dict)  # {call: since}
     used_keys: dict = field(default_factory=dict)  # {key: the seq of its answer}
-    asked_keys: set = field(default_factory=set)
+    asked_keys: set = field(default_factory=set)  # (key, call) of each request since its last step
 
     @property
     def last(self):
@@ -139,7 +137,7 @@ class World:
         self.machine = machine_of(self.bank)
         self.gates = [stack.enter_context(self.machine.open(home)) for _ in range(2)]
         for gate in self.gates:
-            gate.caller = Caller("none")  # As it is over MCP.
+            gate.caller.default = "none"  # As it is over MCP.
         self.person = stack.enter_context(self.machine.open(home))
         self.cases, self.sent, self.request_seqs, self.hanging = {}, [], [], []
         self.refunded, self.first_tries, self.misjudged = set(), {}, set()
@@ -153,6 +151,9 @@ class World:
             for seq, (call, kind, since) in case.requests.items()
             if kind in kinds and self.now < since + DAY
         }
+
+    def is_rejected(self, case, call):
+        return call in case.rejected and self.now < case.rejected[call] + DAY and not case.fork
 
     def status(self, case):
         if case.doubts:
@@ -168,15 +169,18 @@ class World:
 
         def has_key(case):
             in_doubt = any(key in doubt.keys for doubt in case.doubts)
-            return key in case.used_keys or key in case.asked_keys or in_doubt
+            return key in case.used_keys or (key, call) in case.asked_keys or in_doubt
 
-        def began_with_it(case):
-            calls = [*self.live(case, "waiting", "approved").values()]
-            calls += [doubt.call for doubt in case.doubts[:1]]
-            return case.last.position == START and call.action in GRAPH[START] and call in calls
-
-        cases = self.cases.values()
-        return list(filter(has_key, cases) if key else []) or list(filter(began_with_it, cases))
+        # A new session has looked up no order, so only those that have not either are like it.
+        alike = [case for case in self.cases.values() if case.last.order is None]
+        in_order_of_weight = [
+            [case for case in self.cases.values() if key and has_key(case)],
+            [case for case in alike if call in [doubt.call for doubt in case.doubts[:1]]],
+            [case for case in alike if self.is_rejected(case, call)],
+            [case for case in alike if call in self.live(case, "approved").values()],
+            [case for case in alike if call in self.live(case, "waiting").values()],
+        ]
+        return next(filter(None, in_order_of_weight), [])
 
     def is_taken(self, order):
         doubts = [doubt for case in self.cases.values() for doubt in case.doubts]
@@ -197,7 +201,7 @@ class World:
             return "invalid_transition"
         if call.action == "refund" and self.is_taken(case.last.order):
             return "already_done"
-        if call in case.rejected:
+        if self.is_rejected(case, call):
             return "rejected"
         needs_a_yes = call.action in EFFECTS and call.value > 100
         if needs_a_yes and call not in self.live(case, "approved").values():
@@ -214,7 +218,7 @@ class World:
         if after == case.last:  # Otherwise it is a late payment, in a session that has moved on.
             order = one_spelling(call.value) if call.action == "look_up" else after.order
             case.steps.append(Step(seq, call.action, order))
-            case.requests, case.rejected, case.asked_keys = {}, set(), set()
+            case.requests, case.rejected, case.asked_keys = {}, {}, set()
 
     # What the callers do
 
@@ -253,7 +257,7 @@ class World:
             return
         if self.chance.random() < 0.3:
             self.let_time_pass()
-        named = None if case.last.position == START else case
+        named = None if case.last.order is None else case
         self.sent.append((named, self.chance.choice(calls), None))
         self.send(*self.sent[-1])
 
@@ -269,7 +273,7 @@ class World:
             reply = gate.step(call.action, inputs, named and named.handle, key)
         except KeyboardInterrupt:
             gate.ledger.close()
-            gate.caller = Caller("none")
+            gate.caller.default = "none"
             reply = {"error": "in_doubt", "session": gate.ledger.newest()[0]["session"]}
         self.machine.timeout = None
         handle = reply["session"]
@@ -282,6 +286,8 @@ class World:
             self.cases[handle] = Case(handle)
         case = self.cases[handle]
         verdict = self.verdict(case, call, key)
+        if meant and not (named or key) and case.last.position != START:
+            self.met["found after a first step"] += 1
         self.met[verdict] += 1
         if call.action in EFFECTS and verdict in ("runs", "repeats"):
             self.effect_has_run(case, call, key, fate, reply)
@@ -308,7 +314,7 @@ class World:
             assert reply.get("withdrew", []) == list(waiting)
             case.requests = {s: r for s, r in case.requests.items() if r[1] == "approved"}
             case.requests[reply["approval"]] = call, "waiting", self.now
-            case.asked_keys.add(key)
+            case.asked_keys.add((key, call))
             self.request_seqs.append((case, reply["approval"]))
 
     def effect_has_run(self, case, call, key, fate, reply):
@@ -377,7 +383,7 @@ class World:
         if verb == "approve":
             case.requests[seq] = call, "approved", self.now
         else:
-            case.rejected.add(call)
+            case.rejected[call] = self.now
 
     def settle(self):
         """The person goes by the bank's log, which cannot show a payment that is still to come."""
@@ -403,7 +409,7 @@ class World:
             return
         late, (go, thread) = self.hanging.pop(0), self.bank.hung.pop(0)
         go.set()
-        wait_until_idle(thread)
+        thread.join(60)
         late.alive, case = False, late.case
         print("a late payment in", case.handle)
         if late.settled is None:
@@ -440,7 +446,7 @@ class World:
                 if any(call.action == "tip" or not is_spent for call in calls):
                     expected.add((case.handle, kind))
         items = pending_items(self.machine, self.person.ledger)
-        assert {(item.session.handle, item.status) for item in items} == expected
+        assert {(item.session.session_id, item.status) for item in items} == expected
 
     def check_the_bank(self):
         """Only a person's wrong word can let anything be paid twice."""
@@ -472,6 +478,7 @@ MUST_BE_MET = {
     *("runs", "repeats", "replayed", "in_doubt", "invalid_transition", "already_done"),
     *("awaiting_approval", "rejected", "approve waiting", "reject waiting", "reject approved"),
     *("forked", "cannot_fork", "settled as True", "settled as False", "contradiction"),
+    "found after a first step",
 }
 
 

@@ -196,7 +196,7 @@ def test_once_holds_for_final_steps_older_steps_and_erased_steps(home):
         assert [entry["action"] for entry in bodies(home)].count("mark_once") == 2
         with gate.ledger.writing():
             gate.ledger.erase([entry["seq"] for entry in bodies(home)], "forget", {})
-        assert gate.step(*FIVE)["message"] == "This session has been erased."
+        assert gate.step(*FIVE, gate.current)["message"] == "This session has been erased."
         assert bodies(home)[-1]["inputs"] == {}
         for order in "A-1", "A-3":
             assert refund_of(gate, order)["error"] == "already_done"
@@ -394,7 +394,8 @@ def test_an_idle_server_reads_a_restored_store_afresh(home, tmp_path):
         shutil.copy(tmp_path / "backup", store(home))
         with shop.open(home) as other:
             receipt = refund_of(other, "A-3")["receipt"]
-        assert refund_of(idle, "A-3")["error"] == "already_done"
+        assert "no longer holds entry 6" in refund_of(idle, "A-3")["message"]
+    assert len(shop.calls) == 3
     assert verified(home, receipt)["ok"]
 
 
@@ -412,8 +413,9 @@ def test_a_restore_during_an_effect_leaves_it_in_doubt(home, tmp_path, has_the_s
         shutil.copy(store(home), tmp_path / "backup")
         if not has_the_session:
             session = case(gate)
-        for _ in range(2):
-            assert gate.step(*FIVE, session)["error"] == "in_doubt"
+        assert gate.step(*FIVE, session)["error"] == "in_doubt"
+    with shop.open(home) as gate:
+        assert gate.step(*FIVE, session)["error"] == "in_doubt"
         gate.settle(session, happened=True, by="me")
         assert gate.get_session(session)["status"] == ("finished" if has_the_session else "open")
         assert "error" in gate.step(*FIVE, session)

@@ -254,15 +254,11 @@ def test_an_export_replaces_only_an_export_that_it_extends(coffee, home, tmp_pat
         export(code=1)
 
 
-@pytest.mark.parametrize("edited", [False, True])
-def test_verify_names_numbers_that_were_respelt(coffee, tmp_path, edited):
-    walk(coffee, [("take_order", {"item": "tea", "qty": 2}), ("pay", {"amount": 10})])
-    lines = "".join(coffee.ledger.export()).replace(".0,", ",").replace(".0}", "}")
-    (file := tmp_path / "ledger.jsonl").write_text(
-        lines.replace('"amount":10', f'"amount":1{+edited}')
-    )
-    kinds = [problem["kind"] for problem in ledger.verify_file(file)["problems"]]
-    assert kinds == ["respelt", "edited" if edited else "respelt"]
+def test_verify_suggests_that_numbers_may_have_been_respelt(coffee, tmp_path):
+    walk(coffee, [("take_order", {"item": "tea", "qty": 2})])
+    (file := tmp_path / "ledger.jsonl").write_text(next(coffee.ledger.export()).replace(".0}", "}"))
+    [problem] = ledger.verify_file(file)["problems"]
+    assert problem["kind"] == "edited" and "jq" in problem["message"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs a cap on memory")

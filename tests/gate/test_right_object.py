@@ -20,7 +20,6 @@ from support import (
 )
 
 from dict_machine import Gate
-from dict_machine.callers import Caller
 
 
 def by_step(client, action, inputs, **more):
@@ -114,7 +113,7 @@ def test_a_tools_steps_go_to_the_session_that_it_began(home, default):
         return gate.step("look_up", {"order_id": order_id})
 
     with Shop().open(home) as gate:
-        gate.caller = Caller(default)
+        gate.caller.default = default
         for order in "A-1", "A-2":
             assert gate.use(open_case, order_id=order)["state"]["by"] == "the tool"
 
@@ -125,7 +124,7 @@ def test_a_tool_works_in_the_session_that_its_caller_named_and_guesses_none(home
         return {"current": gate.current, "reply": gate.step("deny")}
 
     with Shop().open(home) as gate:
-        gate.caller = Caller(default)
+        gate.caller.default = default
         sessions = [gate.reset_session()["session"], gate.begin("start", {})["session"]]
         for session in sessions:
             gate.step("look_up", {"order_id": "A-1"}, session)

@@ -11,7 +11,8 @@ from contextlib import closing
 import pytest
 from support import KEY, ROOT, bodies, command, sql, store, verified
 
-from ledger import ExportedLedger, Ledger, LedgerError, receipt_of, verify_file
+from dict_machine.exported import ExportedLedger
+from ledger import Ledger, LedgerError, receipt_of, verify_file
 
 SIZE = 7
 PLACES = range(1, SIZE + 1)
@@ -68,7 +69,7 @@ def test_the_bytes_are_as_specified(home, key):
         prev = prefix + (hmac.new(key, data, "sha256") if key else hashlib.sha256(data)).hexdigest()
         assert stored == prev
     assert number == SIZE
-    assert sql(home, "PRAGMA user_version") == [(3,)]
+    assert sql(home, "PRAGMA user_version") == [(4,)]
     assert sql(home, "PRAGMA journal_mode") == [("delete",)]
 
 
@@ -87,7 +88,7 @@ def test_every_commit_is_fully_synced(home, lines):
 
 def test_a_newer_store_is_not_even_converted(home, lines):
     sql(home, "PRAGMA journal_mode = WAL")
-    sql(home, "PRAGMA user_version = 4")
+    sql(home, "PRAGMA user_version = 5")
     before = store(home).read_bytes()
     with pytest.raises(LedgerError, match="newer version"):
         fill(home)

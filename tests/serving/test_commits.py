@@ -8,7 +8,7 @@ import pytest
 from support import bodies, store, verified
 
 from dict_machine import START, Machine
-from dict_machine.replies import Caller
+from dict_machine.callers import Caller
 from dict_machine.serving import commits
 from dict_machine.serving.commits import SharedLedger
 from dict_machine.serving.describe import Agent

@@ -254,8 +254,7 @@ def desk(home, monkeypatch):
 
 def ask(gate):
     gate.current = None
-    gate.step(*LOOK_UP)
-    return gate.step(*LARGE)["approval"]
+    return gate.step(*LARGE, gate.step(*LOOK_UP)["session"])["approval"]
 
 
 def test_approvals_never_says_that_nothing_waits_in_the_wrong_folder(home):

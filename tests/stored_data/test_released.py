@@ -54,7 +54,7 @@ def test_released_orders_go_on(restore, home):
         assert walk(gate, [("fulfill", {})], paid)["state"]["paid_amount"] == 5
         assert gate.ledger.verify([said["head"]])["ok"]
     assert bodies(home)[: len(before)] == before
-    assert sql(home, "PRAGMA user_version") == [(3,)]  # No older program may misread it.
+    assert sql(home, "PRAGMA user_version") == [(4,)]  # No older program may misread it.
 
 
 def test_a_released_queue_goes_on(restore, home):

@@ -47,7 +47,9 @@ def new_refund(gate, order):
 
 
 def what_is_open(gate):
-    return {item.session.handle: item.status for item in pending_items(gate.machine, gate.ledger)}
+    return {
+        item.session.session_id: item.status for item in pending_items(gate.machine, gate.ledger)
+    }
 
 
 def test_it_reads_as_the_release_read_it_and_reading_changes_nothing(gate, home):

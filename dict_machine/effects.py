@@ -1,15 +1,47 @@
-"""Doubt: an effect began, and nobody knows whether it acted. A repeat or a person ends that."""
+"""An effect acts at most once. If nobody knows whether it did, a repeat or a person must say."""
 
+import io
+import os
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from dict_machine.calls import Attempt, Call, check_key, is_same_call
+from dict_machine.calls import Attempt, Call, attempt_repeats
 from dict_machine.errors import Refusal, excerpt, invalid, refusal
-from dict_machine.machine import State, as_state, for_a_client
-from dict_machine.session import Session, deadline_after
-from ledger import Entry, brief, canonical, has_passed
+from dict_machine.machine import EFFECT_KINDS, Machine
+from dict_machine.session import Session, deadline_after, has_passed
+from dict_machine.text import brief, inputs_as_sent
+from dict_machine.values import State, as_state, for_a_client
+from ledger import (
+    Entry,
+    Ledger,
+    LedgerError,
+    canonical,
+    key_hash_of,
+    lock_file_of,
+    lock_or_raise,
+    warn,
+)
 
 MAX_SHOWN_INPUTS = 20_000  # characters
+
+
+def check_store_is_not_lost(machine: Machine, ledger: Ledger, attempt: Attempt) -> None:
+    """A store that has lost entries has forgotten what was done, and so would let it be redone."""
+    seq = ledger.watermark.lost_seq
+    if seq and machine.kinds.get(attempt.name) in EFFECT_KINDS:
+        message = (
+            f"{ledger.path} no longer holds entry {seq}: it was deleted, emptied or restored from a"
+            " backup, and may have forgotten what was done. No effect is taken until a person has"
+            " looked into that, and has restarted this server."
+        )
+        warn(message)
+        raise LedgerError(message)
+
+
+# ---- Doubt ---------------------------------------------------------------------------------------
 
 
 def shown_inputs(entry: Entry) -> dict[str, Any]:
@@ -55,15 +87,15 @@ def can_repeat(session: Session) -> bool:
     first_try = session.first_tries[doubt["effect_key"]]
     if has_passed(deadline_after(first_try["ts"], machine.key_lifetime)):
         return False
-    return is_same_call(machine, Attempt(action, doubt["inputs"]), doubt)  # Its inputs still fit.
+    return attempt_repeats(machine, Attempt(action, doubt["inputs"]), doubt)  # They still fit.
 
 
 def repeat_of_doubt(session: Session, attempt: Attempt) -> Call | None:
     """The call that is in doubt, if this is it again. It passed its checks the first time."""
     doubt = session.doubt
-    if doubt and can_repeat(session) and is_same_call(session.machine, attempt, doubt):
-        key = check_key(attempt) or doubt.get("idempotency_key")
-        return call_of(session, doubt)._replace(is_repeat=True, idempotency_key=key)
+    if doubt and can_repeat(session) and attempt_repeats(session.machine, attempt, doubt):
+        key_hash = attempt.key_hash or key_hash_of(doubt)
+        return call_of(session, doubt)._replace(is_repeat=True, key_hash=key_hash)
     return None
 
 
@@ -71,12 +103,13 @@ def call_of(session: Session, doubt: Entry) -> Call:
     return Call(
         session,
         session.machine.name_now(doubt["action"]),
-        doubt["inputs"],
+        inputs_as_sent(doubt),
         "effect",
-        idempotency_key=doubt.get("idempotency_key"),
+        key_hash=key_hash_of(doubt),
         once=doubt.get("once"),
         effect_key=doubt.get("effect_key"),
         approval=doubt.get("approval"),
+        lasting="lasting" in doubt,
         intent=doubt,
     )
 
@@ -90,7 +123,7 @@ def check_in_doubt(session: Session, seq: int | None = None) -> Entry:
         check_at_rest(session)
     doubt = session.doubt
     if doubt is None:
-        message = f"Session {session.handle} is {session.status}, not in doubt."
+        message = f"Session {session.session_id} is {session.status}, not in doubt."
         raise refusal("not_in_doubt", message)
     if seq not in (None, doubt["seq"]):
         raise refusal("not_in_doubt", f"Another try has followed seq {seq}. Look into that one.")
@@ -108,3 +141,48 @@ def check_settlement(happened: bool, changes: State | None) -> State:
         return as_state(changes)
     except (TypeError, ValueError, RecursionError) as error:
         raise invalid({"changes": f"{error}."}) from None
+
+
+# ---- The lock that shows an action to be alive: "Running actions" in ledger.py reads it ----------
+
+
+def remove_lock_file(ledger: Ledger, intent: Entry) -> None:
+    with suppress(OSError):  # A file that is left behind is not locked, and so means nothing.
+        os.unlink(lock_file_of(ledger, intent))
+
+
+class RunningLock:
+    """Held from before an intent commits until after its outcome has."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.file: io.FileIO | None = None
+
+    def take(self, intent: Entry) -> None:
+        path = lock_file_of(self.ledger, intent)
+        try:
+            self.file = io.FileIO(path, "w", opener=partial(os.open, mode=0o600))
+            OPEN_LOCKS.add(self.file)
+            lock_or_raise(self.file.fileno())
+        except OSError as error:
+            raise LedgerError(f"Cannot lock {path}: {error.strerror}.") from error
+
+    def release(self) -> None:
+        if self.file:
+            OPEN_LOCKS.discard(self.file)
+            self.file.close()
+            with suppress(OSError):
+                os.unlink(self.file.name)
+
+
+OPEN_LOCKS: set[io.FileIO] = set()
+
+
+def close_inherited_locks() -> None:
+    """A forked child would keep its parent's actions looking alive after the parent has died."""
+    while OPEN_LOCKS:
+        OPEN_LOCKS.pop().close()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=close_inherited_locks)
