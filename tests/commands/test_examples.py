@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import time
 
@@ -125,6 +126,8 @@ def repo(tmp_path_factory, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("GIT_", "RELEASE_GATE_", "XDG_CONFIG_HOME")):
             monkeypatch.delenv(name)
+    if not (shutil.which("git") and shutil.which("sh")):
+        pytest.skip("the release gate's tests need git and sh")
     for role in "AUTHOR", "COMMITTER":
         monkeypatch.setenv(f"GIT_{role}_NAME", "test")
         monkeypatch.setenv(f"GIT_{role}_EMAIL", "test@example.invalid")

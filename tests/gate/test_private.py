@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import sqlite3
 import subprocess
 import sys
@@ -206,6 +207,7 @@ def test_an_erasure_that_is_cut_short_is_finished_before_it_shows(coffee, home):
     assert WORDS.encode() not in everything_in(home) and verified(home)["ok"]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="there, a journal that a gate has open cannot go")
 def test_an_erasure_reaches_a_store_that_another_program_keeps_in_wal_mode(coffee, home):
     coffee.reset_session()
     with closing(sqlite3.connect(store(home))) as viewer:

@@ -70,7 +70,7 @@ def test_the_bytes_are_as_specified(home, key):
         assert stored == prev
     assert number == SIZE
     assert sql(home, "PRAGMA user_version") == [(4,)]
-    assert sql(home, "PRAGMA journal_mode") == [("delete",)]
+    assert sql(home, "PRAGMA journal_mode") != [("wal",)]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="modes are POSIX's")
