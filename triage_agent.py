@@ -91,7 +91,7 @@ MACHINE = Machine(
     GRAPH,
     [classify, gather_context, resolve, escalate],
     final=LAST_ACTIONS,
-    description="Triage a support ticket: classify it, look for like ones with search_tickets,"
+    description="Triage a support ticket: classify it, find similar ones with search_tickets,"
     " record your findings, and decide. To work the queue, begin each ticket with next_ticket.",
     on_topic=lambda ledger, id: ticket_for_model(ledger, id),
 )
@@ -356,15 +356,18 @@ def score_tickets(ledger: Ledger, words: set[str]) -> Counter[str]:
         for _, text in ledger.skim(action):
             if id := text.get("id"):  # A forgotten ticket has none.
                 texts[id] = fold_text(f"{id} " + "\0".join(ticket_texts(text)))
-    scores = Counter(dict.fromkeys(reversed(texts), 0))
+    scores = dict.fromkeys(reversed(texts), 0)
     for word in words:
         search = word_pattern(word).search
-        found = {id: at for id, text in texts.items() if word in text and (at := search(text))}
-        rarity = math.ceil(1000 * math.log((len(texts) + 1) / (len(found) + 0.5)))  # As in BM25.
-        for id, at in found.items():
-            is_in_subject = at.start() < texts[id].find("\0")
-            scores[id] += rarity * (3 if is_in_subject else 2)
-    return +scores  # This drops the zeros.
+        weights = {  # A word in the subject counts half as much again.
+            id: 3 if found.start() < text.find("\0") else 2
+            for id, text in texts.items()
+            if word in text and (found := search(text))
+        }
+        rarity = math.ceil(1000 * math.log((len(texts) + 1) / (len(weights) + 0.5)))  # As in BM25.
+        for id, weight in weights.items():
+            scores[id] += rarity * weight
+    return +Counter(scores)  # The plus drops the zeros.
 
 
 def match_for_model(ledger: Ledger, ticket: Ticket) -> Reply:
@@ -636,13 +639,11 @@ class Import:
 
     def take(self, row: Row, ticket: Ticket | None) -> str:
         """Bring one ticket up to date, and give the row's fate."""
-        if ticket and ticket.status == "forgotten":
-            if row["id"] != ticket.id:
-                self.news["Forgotten under its other id (if not, give --new-source)"].append(
-                    row["id"]
-                )
-            return "forgotten"
         id, skip = row["id"], row.get("skip", "")
+        if ticket and ticket.status == "forgotten":
+            if id != ticket.id:
+                self.news["Forgotten under its other id (if not, give --new-source)"].append(id)
+            return "forgotten"
         before = last_seen(self.ledger, id, ticket)
         if is_earlier(row.get("updated", ""), before.get("updated", ""), self.orders):
             self.news["Older than what is on record"].append(id)
@@ -701,7 +702,7 @@ class Import:
             return f"Changed {when} (see tickets --changed)"
         # To close a ticket, or to open it again, updates it too.
         time = "" if row.get("closed") or "closed" in before else row.get("updated", "")
-        if text != old and text["comments"]:
+        if text != old and text["comments"] and row.get("updated", "") != before.get("updated"):
             time = time or text["comments"][-1].partition(";")[0]
         if is_earlier(before.get("updated") or ticket.text["ts"], time, self.orders):
             return f"Updated at the desk {when}, maybe by a reply (see tickets --changed)"

@@ -119,3 +119,11 @@ def test_forget_erases_comments_and_what_quotes_them(triage, lead, home):
     assert "error" in triage.step("gather_context", {"note": words}, session="s0")
     lead("forget", "01", "--yes")
     assert b"SECRET" not in b"".join(file.read_bytes() for file in home.iterdir())
+
+
+def test_old_comments_on_a_closed_ticket_are_no_news(triage, lead):
+    closed = [ticket(1, state="closed", updated="2026-03-03", comments=GH)]
+    lead.imports([ticket(1)], "--no-comments")
+    decide(triage)
+    lead.imports(closed, "--no-comments")
+    assert "01" not in lead.imports(closed) and changed(lead) == []
