@@ -2473,9 +2473,8 @@ def main() -> None:
         gc.disable()  # Collecting garbage, now or on the way out, only keeps the agent waiting.
         hook(arguments[1:])
         return gc.freeze()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show all text.
-        encoding = None if sys.stdout.isatty() else "utf-8"  # Windows would use its code page.
-        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A Windows pipe cannot encode every character.
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = parse_command(arguments)
     try:
         options.pop("function")(**options)
