@@ -22,7 +22,8 @@ install_python() {
         --prefix "$folder/python" --platform win-64 --channel conda-forge python=3.12
     # pip reads markers for this machine, so the packages that only Windows needs are named.
     python3 -m pip install -q --no-compile --target "$packages" --platform win_amd64 \
-        --python-version 3.12 --only-binary=:all: 'mcp<3' pywin32 colorama pytest hypothesis
+        --python-version 3.12 --only-binary=:all: 'mcp<3' pywin32 colorama \
+        pytest pytest-timeout hypothesis
     # Wine 8 lacks CopyFile2 and a function that _wmi calls. Python can do without both.
     printf 'import _winapi\ndel _winapi.CopyFile2\n' >"$packages/sitecustomize.py"
     rm "$folder/python/DLLs/_wmi.pyd"
