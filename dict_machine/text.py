@@ -164,12 +164,16 @@ def inputs_as_sent(entry: Entry) -> dict[str, Any]:
     return inputs
 
 
+def request_notes(entry: Entry) -> list[str]:
+    notes = {"Upstream": entry.get("upstream"), "Asked because": entry.get("asked_because")}
+    return [f"{title}: {printable(str(note))}" for title, note in notes.items() if note]
+
+
 def question_lines(entry: Entry, state: Mapping[str, Any]) -> list[str]:
     """A call and the state that it would act on, whole, with one value on each line."""
-    notes = {"Upstream": entry.get("upstream"), "Asked because": entry.get("asked_because")}
     return [
         f"Action: {printable(entry['action'])}",
         *(f"  input {pair}" for pair in exact_pairs(inputs_as_sent(entry))),
         *(f"  state {pair}" for pair in exact_pairs(state)),
-        *(f"{title}: {printable(str(note))}" for title, note in notes.items() if note),
+        *request_notes(entry),
     ]

@@ -3,7 +3,7 @@
 import argparse
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
@@ -81,23 +81,28 @@ def say_case(ledger: Ledger, item: Item) -> None:
     session, entry, (title, colour) = item.session, item.entry, TITLES[item.status]
     origin = f"session {session.session_id}, by {entry.get('by')}, at {entry['ts'][:19]}Z"
     say(f"{title.format(entry['seq'])}: {origin}", colour)
-    for line in question_lines(entry, session.state):
+    for line in [*question_lines(entry, session.state), *case_notes(ledger, item)]:
         say(line)
+
+
+def case_notes(ledger: Ledger, item: Item) -> Iterator[str]:
+    """What a person should know beside the call itself."""
+    session, entry = item.session, item.entry
     if item.status == "lasting":
-        say(lasting_text(entry))
+        yield lasting_text(entry)
     if "effect_key" in entry:
-        say(f"The service was sent the effect key {entry['effect_key']}.")
+        yield f"The service was sent the effect key {entry['effect_key']}."
     if item.status != "in_doubt":
         return
     for ending in ledger.own_entries(session.session_id):
         if entry["seq"] in (ending["seq"], ending.get("intent")) and "returned" in ending:
-            say(f"The action returned {ending['returned']}")
+            yield f"The action returned {ending['returned']}"
     if entry["kind"] == "contradiction":
-        say(entry["message"])
+        yield entry["message"]
     elif session.alive:
-        say("Its action is still at work, and may yet act.")
+        yield "Its action is still at work, and may yet act."
     else:
-        say("A request that it sent, or a program that it started, may still be at work.")
+        yield "A request that it sent, or a program that it started, may still be at work."
 
 
 def person_confirms(ledger: Ledger, items: Sequence[Item], *remarks: str, question: str) -> bool:
