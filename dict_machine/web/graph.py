@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, combinations, pairwise
 
 from dict_machine.machine import Machine
 from dict_machine.web.markup import GRAPH_STYLE, Html, tag
-from ledger import START
+from ledger import START, digest
 
-Edge = tuple[str, str]
+Marks = dict[str | tuple[str, str], str]  # The style of an action or an edge, such as "done".
 Spot = str | tuple[str, int, int]  # An action; or a lane, in which edges to one action cross a row.
-MAX_IN_A_ROW, ROW_GAP, SPOT_GAP, LOOP_WIDTH = 4, 36, 26, 36
+MAX_ROWS, MAX_IN_A_ROW = 12, 4
+ROW_GAP, SPOT_GAP, LOOP_WIDTH = 38, 28, 36
 BADGES = {"done": "✓", "now": "●", "next": "→", "refused": "✕", "waiting": "…", "in_doubt": "?"}
 
 
@@ -26,24 +27,27 @@ def rows_of_actions(machine: Machine) -> dict[str, int]:
                 yield from finishing_order(target)
         yield action
 
-    rows: dict[str, int] = {}
-    for action in [*reversed(list(finishing_order(START))), *machine.free_reads]:
-        above = [rows[source] for source in rows if action in machine.edges.get(source, ())]
-        row = max(above, default=-1) + 1
-        while list(rows.values()).count(row) == MAX_IN_A_ROW:
-            row += 1
-        rows[action] = row
+    order = [*reversed(list(finishing_order(START))), *machine.free_reads]
+    for below in max, min:  # If that is too tall, it stands below only the highest of them.
+        rows: dict[str, int] = {}
+        for action in order:
+            sources = [rows[source] for source in rows if action in machine.edges.get(source, ())]
+            targets = [rows[target] for target in machine.edges.get(action, ()) if target in rows]
+            row = below(sources, default=-1) + 1
+            while row in sources + targets or list(rows.values()).count(row) == MAX_IN_A_ROW:
+                row += 1
+            rows[action] = row
+        if max(rows.values()) < MAX_ROWS:
+            break
     return rows
 
 
-def action_note(machine: Machine, action: str) -> str:
+def action_notes(machine: Machine, action: str) -> list[str]:
     guards = (targets.get(action) for targets in machine.edges.values())
     notes = [f"if {guard.__name__}" for guard in guards if guard]
     if action in machine.approvals:
         notes.append("needs approval" if machine.approvals[action] is True else "may need approval")
-    if action in machine.free_reads:
-        notes.append("at any time")
-    return ", ".join(dict.fromkeys(notes))
+    return ["at any time"] if action in machine.free_reads else list(dict.fromkeys(notes))
 
 
 class GraphLayout:
@@ -52,82 +56,97 @@ class GraphLayout:
     def __init__(self, machine: Machine) -> None:
         self.machine, rows = machine, rows_of_actions(machine)
         self.row: dict[Spot, int] = {name: rows[name] for name in [START, *machine.actions]}
-        self.routes: dict[Edge, list[Spot]] = {}
-        self.neighbours: dict[Spot, list[Spot]] = defaultdict(list)
+        self.width: dict[Spot, float] = defaultdict(float)
+        self.heights = [44] * (max(rows.values()) + 1)
+        for action, row in rows.items():
+            letters = len(action) + sum(c > "\u2e7f" for c in action)  # Chinese is twice as wide.
+            notes = action_notes(machine, action)
+            self.width[action] = max([letters * 14.5, *(len(note) * 10.3 for note in notes)]) + 48
+            self.heights[row] = max(self.heights[row], 44 + 20 * len(notes))
+        self.tops = list(accumulate((height + ROW_GAP for height in self.heights), initial=0))
+        self.routes: dict[tuple[str, str], list[Spot]] = {}
+        self.links: dict[Spot, set[tuple[Spot, int]]] = defaultdict(set)
         for source, targets in machine.edges.items():
-            for target in filter(source.__ne__, targets):
-                way = 1 if rows[target] > rows[source] else -1
+            for target in targets:
+                way = 1 if rows[target] >= rows[source] else -1  # Down, or back up.
                 lanes = [(target, way, row) for row in range(rows[source] + way, rows[target], way)]
                 self.row.update((lane, lane[2]) for lane in lanes)
                 self.routes[source, target] = [source, *lanes, target]
-                for one, other in pairwise(self.routes[source, target]):
-                    self.neighbours[one].append(other)
-                    self.neighbours[other].append(one)
-        self.width = {spot: self._width_of(spot) for spot in self.row}
-        layers = [[s for s in self.row if self.row[s] == n] for n in range(max(rows.values()) + 1)]
-        noted = {rows[action] for action in rows if action_note(machine, action)}
-        self.heights = [64 if row in noted else 44 for row in range(len(layers))]
-        self.tops = list(accumulate((height + ROW_GAP for height in self.heights), initial=0))
-        self.x: dict[Spot, float] = {}
-        for layer in (layers + layers[::-1]) * 20:
-            self._place(layer)
+                for one, other in pairwise(self.routes[source, target] if source != target else []):
+                    self.links[one].add((other, way))
+                    self.links[other].add((one, way))
+        self.x = min(map(self._arranged, range(12)), key=self._crossings)
 
-    def _width_of(self, spot: Spot) -> float:
-        if not isinstance(spot, str):
-            return 0
-        letters = len(spot) + sum(letter > "\u2e7f" for letter in spot)  # Chinese is twice as wide.
-        return max(letters * 14.5, len(action_note(self.machine, spot)) * 10.3) + 44
+    def _crossings(self, x: Mapping[Spot, float]) -> int:
+        spans = {(one, other) for one in x for other, _ in self.links[one]}
+        pairs = combinations([(a, b) for a, b in spans if self.row[a] < self.row[b]], 2)
+        in_one_gap = ((a, b, c, d) for (a, b), (c, d) in pairs if self.row[a] == self.row[c])
+        return sum((x[a] - x[c]) * (x[b] - x[d]) < 0 for a, b, c, d in in_one_gap)
 
-    def _place(self, layer: list[Spot]) -> None:
+    def _arranged(self, shuffle: int) -> dict[Spot, float]:
+        """Sweep down and up the rows, from the author's order or from a shuffle of it."""
+        x = {spot: float(int(digest([shuffle, spot], 3), 16)) for spot in self.row if shuffle}
+        layers = [[s for s in self.row if self.row[s] == row] for row in range(len(self.heights))]
+        for layer in (layers + layers[::-1]) * 8:
+            self._place(layer, x)
+        return x
+
+    def _place(self, layer: list[Spot], x: dict[Spot, float]) -> None:
         """Move each spot of a row as near to its neighbours as the others leave room for."""
         wanted = {}
         for spot in layer:
-            known = [self.x[other] for other in self.neighbours[spot] if other in self.x]
-            wanted[spot] = sum(known) / len(known) if known else self.x.get(spot, 0)
+            known = sorted(x[other] for other, _ in self.links[spot] if other in x)
+            wanted[spot] = sum(known) / (len(known) + 0.05)  # A little nearer to the middle, too.
+            if isinstance(spot, tuple):  # A lane goes straight on to the next one.
+                target, way, row = spot
+                wanted[spot] = x.get((target, way, row + way), wanted[spot])
         layer.sort(key=wanted.__getitem__)
         offsets = [0.0]
         for left, right in pairwise(layer):
-            loop = LOOP_WIDTH * (left in self.machine.edges.get(str(left), ()))
-            offsets.append(
-                offsets[-1] + (self.width[left] + self.width[right]) / 2 + SPOT_GAP + loop
-            )
+            gap = SPOT_GAP + LOOP_WIDTH * ((left, left) in self.routes)
+            offsets.append(offsets[-1] + (self.width[left] + self.width[right]) / 2 + gap)
         shifts = [wanted[spot] - offset for spot, offset in zip(layer, offsets, strict=True)]
         pushed_right, pushed_left = accumulate(shifts, max), list(accumulate(shifts[::-1], min))
         for spot, offset, right_shift in zip(layer, offsets, pushed_right, strict=True):
-            self.x[spot] = offset + (right_shift + pushed_left.pop()) / 2
+            x[spot] = offset + (right_shift + pushed_left.pop()) / 2
 
-    def _port(self, spot: Spot, other: Spot, way: int) -> tuple[float, float]:
-        """Where an edge meets a spot: towards its other end, and aside if it leads back up."""
-        reach, row = max(self.width[spot] / 2 - 24, 0), self.row[spot]
-        lean = (self.x[other] - self.x[spot]) * 0.3 + 28 * (way < 0)
-        y = self.tops[row] + self.heights[row] * (self.row[other] > row)
-        return round(self.x[spot] + max(-reach, min(reach, lean))), y
+    def _port(self, spot: Spot, other: Spot, way: int) -> tuple[int, int]:
+        """Where an edge meets a spot. Those that meet it on one side are spread along that."""
+        row, far_row = self.row[spot], self.row[other]
+        side = sorted((self.x[to], its) for to, its in self.links[spot] if self.row[to] == far_row)
+        place = side.index((self.x[other], way)) - (len(side) - 1) / 2
+        x = self.x[spot] + place * min(44, self.width[spot] * 0.7 / len(side))
+        return round(x), self.tops[row] + self.heights[row] * (far_row > row)
 
-    def edge_paths(self, source: str, target: str) -> tuple[str, str]:
-        """The line and the arrowhead, as SVG path data."""
+    def edge_shapes(self, source: str, target: str) -> list[Html]:
+        style, row = (
+            "path.guarded" if self.machine.edges[source][target] else "path",
+            self.row[source],
+        )
         if source == target:
-            x = round(self.x[source] + self.width[source] / 2)
-            y = self.tops[self.row[source]] + self.heights[self.row[source]] // 2
-            return f"M{x} {y - 12}c42 -14 42 30 12 24", f"M{x + 3} {y + 12}l10 -5v10z"
-        way, line = 1 if self.row[target] > self.row[source] else -1, ""
+            x, y = round(self.x[source] + self.width[source] / 2), self.tops[row] + 34
+            line, head = f"M{x} {y - 24}c42 -14 42 30 12 24", f"M{x + 3} {y}l10 -5v10z"
+            return [tag(style, d=line), tag("path.head", d=head)]
+        way, line = 1 if self.row[target] > row else -1, ""
         for one, other in pairwise(self.routes[source, target]):
             (x0, y0), (x1, y1) = self._port(one, other, way), self._port(other, one, way)
-            y1 -= 12 * way * (other == target)  # The arrowhead goes here.
+            if other == target:  # Leave room for the arrowhead, and make no tiny bend.
+                x1, y1 = x0 if abs(x1 - x0) < 14 else x1, y1 - 12 * way
             middle = (y0 + y1) / 2
             line += f"{'L' if line else 'M'}{x0} {y0}C{x0} {middle} {x1} {middle} {x1} {y1}"
-        return line, f"M{x1 - 5} {y1}h10l-5 {9 * way}z"
+        return [tag(style, d=line), tag("path.head", d=f"M{x1 - 5} {y1}h10l-5 {10 * way}z")]
 
     def action_shapes(self, action: str, mark: str) -> Iterator[Html]:
         x, width, row = round(self.x[action]), round(self.width[action]), self.row[action]
         left, top, height = x - width // 2, self.tops[row], self.heights[row]
-        y, note = top + height // 2, action_note(self.machine, action)
+        y, notes = top + height // 2, action_notes(self.machine, action)
         is_an_end = action == START or self.machine.edges.get(action) == {}
         yield tag("rect", x=left, y=top, width=width, height=height, rx=22 if is_an_end else 7)
-        yield tag("text", "start" if action == START else action, x=x, y=y - 10 * bool(note))
-        if note:
-            yield tag("text.note", note, x=x, y=y + 16)
+        yield tag("text", "start" if action == START else action, x=x, y=y - 10 * len(notes))
+        for line, note in enumerate(notes):
+            yield tag("text.note", note, x=x, y=y - 10 * len(notes) + 20 * line + 25)
         if mark in BADGES:
-            yield tag("circle", cx=left, cy=y, r=16)
+            yield tag("circle", cx=left, cy=y, r=15)
             yield tag("text.badge", BADGES[mark], x=left, y=y - 1)
         if mark == "now":  # With no script, only the focus can scroll a tall graph to this step.
             yield tag("rect.focus", x=x, y=y, width=1, height=1, tabindex=-1, autofocus="")
@@ -136,16 +155,12 @@ class GraphLayout:
 layout_of = cache(GraphLayout)
 
 
-def graph_picture(machine: Machine, marks: Mapping[str | Edge, str], *more: Html) -> Html:
-    """`marks` gives an action or an edge the style that it is drawn in, such as "done"."""
+def graph_picture(machine: Machine, marks: Marks, *more: Html) -> Html:
     layout, parts = layout_of(machine), list(more)
-    edges = [(source, target) for source, targets in machine.edges.items() for target in targets]
-    for source, target in sorted(edges, key=marks.__contains__):  # A marked edge lies on top.
-        line, head = layout.edge_paths(source, target)
-        shaft = tag("path.guarded" if machine.edges[source][target] else "path", d=line)
-        parts.append(tag(f"g.{marks.get((source, target), '')}", shaft, tag("path.head", d=head)))
+    for edge in sorted(layout.routes, key=marks.__contains__):  # A marked edge lies on top.
+        parts.append(tag(f"g.{marks.get(edge, 'plain')}", layout.edge_shapes(*edge)))
     for action in [START, *machine.actions]:
-        mark = marks.get(action, "")
+        mark = marks.get(action, "plain")
         parts.append(tag(f"g.{mark}", layout.action_shapes(action, mark)))
     left = round(min(x - layout.width[spot] / 2 for spot, x in layout.x.items())) - LOOP_WIDTH
     right = round(max(x + layout.width[spot] / 2 for spot, x in layout.x.items())) + LOOP_WIDTH

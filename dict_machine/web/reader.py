@@ -1,5 +1,7 @@
 """The store as the page reads it: a long session is read once, and after that only its news."""
 
+from itertools import islice
+
 from dict_machine.machine import Machine
 from dict_machine.session import Session, session_of
 from ledger import Entry, Ledger
@@ -14,34 +16,32 @@ class PageReader(Ledger):
         super().__init__(ledger.path, ledger.key)
         self.machine = machine
         self.long: dict[str, tuple[list[Entry], Session]] = {}
-        self.seen: list[Entry] = []  # The newest entry at the last visit.
+        self.seen = self.newest()  # The newest entry at the last visit.
+        self.has_met_damage = False
+        for session_id in islice(self.sessions(), 50):  # So that no first view waits for these.
+            self.read_session(session_id)
 
-    def catch_up(self) -> None:
+    def begin_visit(self) -> None:
         """Forget all that was read, if the store has since been replaced or had an erasure."""
-        newest = self.newest()
-        for entry in self.seen if self.long else []:
-            if self.entry(entry["seq"]) != entry or any(
-                self.like('%"erases":%', after=entry["seq"])
-            ):
+        before, self.seen, self.has_met_damage = self.seen, self.newest(), False
+        for entry in before if self.long else []:
+            erasures = self.like('%"erases":%', after=entry["seq"])
+            if self.entry(entry["seq"]) != entry or any(erasures):
                 self.long.clear()
-        self.seen = newest
 
-    def _read(self, handle: str) -> tuple[list[Entry], Session]:
-        if handle in self.long:
-            history, session = self.long[handle]
-            news = self.own_entries(handle, history[-1]["seq"])
+    def read_session(self, session_id: str) -> tuple[list[Entry], Session]:
+        if session_id in self.long:
+            history, session = self.long.pop(session_id)
+            news = self.own_entries(session_id, history[-1]["seq"])
             history += news
             session.add(news)
         else:
-            history = super().history(handle)
+            history = super().history(session_id)
             session = session_of(self.machine, history) if history else Session(self.machine)
-        self.long[handle] = history, session
-        if len(history) < LONG_SESSION or session.intent:  # An action can die, and write nothing.
-            del self.long[handle]
+        if len(history) > LONG_SESSION and not session.alive:  # An action may die with no entry.
+            self.long[session_id] = history, session
+        self.has_met_damage |= session.damaged
         return history, session
 
     def history(self, session: str) -> list[Entry]:
-        return self._read(session)[0]
-
-    def session(self, handle: str) -> Session:
-        return self._read(handle)[1]
+        return self.read_session(session)[0]
