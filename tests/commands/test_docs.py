@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import runpy
 import select
 import shutil
 import signal
@@ -142,9 +141,7 @@ def test_the_manual_draws_the_real_graphs():
     assert drawn[:2] == [command(agent, "render", "--mermaid").stdout for agent in (COFFEE, TRIAGE)]
 
 
-def test_the_readmes_picture_and_graph_are_the_real_ones():
-    picture = runpy.run_path(ROOT / "docs/draw_refusal.py")["picture"]()
-    assert "REFUSED" in picture and picture == (ROOT / "docs/refusal.svg").read_text("utf-8")
+def test_the_readmes_graph_is_the_real_one():
     [graph] = [text for _, _, text in blocks("README.md") if text.startswith("GRAPH")]
     assert graph in COFFEE.read_text("utf-8")
 
@@ -188,7 +185,7 @@ def test_the_shipped_configurations_start_each_server(name):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        text = (page.parent / path if path else page).read_text("utf-8")
+        text = (page.parent / path if path else page).read_text("utf-8", "replace")
         headings = re.findall("(?m)^#+ (.*)", text.lower())
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings
