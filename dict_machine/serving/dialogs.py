@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from dict_machine.text import exact_pairs, question_lines
+from dict_machine.text import exact_pairs, inputs_as_sent, question_lines, request_notes
 from dict_machine.values import State
 from ledger import Entry
 
@@ -48,8 +48,9 @@ def question_for(client: str, request: Entry, state: State) -> str | None:
     """What to ask in this client; or None if it could not show all of it, and so must not ask."""
     if (room := DIALOGS.get(client, Dialog()).lines) is None:
         return "\n".join([f"Approve request {request['seq']}?", *question_lines(request, state)])
-    call = f"Approve {request['action']}({', '.join(exact_pairs(request['inputs']))})?"
-    lines = [call, f"State: {', '.join(exact_pairs(state))}"]
+    call = f"Approve {request['action']}({', '.join(exact_pairs(inputs_as_sent(request)))})?"
+    lines = [call, f"State: {', '.join(exact_pairs(state))}"] if state else [call]
+    lines += request_notes(request)
     pieces = [piece for line in lines for piece in folded(line[: (room + 1) * DIALOG_COLUMNS])]
     return "\n".join(pieces) if len(pieces) <= room else None
 

@@ -19,7 +19,7 @@ REFUND = ROOT / "examples/refund_agent.py"
 PROMPT, THE_END = "Refund order A-2.", "Over to you."
 SMALL_WINDOW = 80, 24
 QUESTION = [
-    'Approve refund(amount=250.0, order_id="A-2")?',
+    'Approve refund(order_id="A-2", amount=250.0)?',
     'State: order_id="A-2", paid=250.0, stage="found"',
 ]
 DECLARED_NAMES = {
