@@ -98,7 +98,7 @@ def perform(call: Call, state: State) -> Outcome:
                 advice = "List it in effects, or in reads if it does no harm when it is run again."
                 raise action_error(f"'{call.action}' is async. {advice}", "MachineError")
             if isinstance(result, Coroutine):
-                result = awaited(result)
+                result = start_on_loop("actions", result).result()
     except Refusal as refused:
         return Outcome({}, refused)
     except ServiceError as error:
@@ -188,7 +188,7 @@ STARTING_THE_LOOP = threading.Lock()
 
 
 @cache
-def event_loop_of(process: int) -> Any:
+def event_loop_of(process: int, name: str) -> Any:
     """One loop for every async action, since a client that they share is tied to its loop."""
     import asyncio
 
@@ -203,9 +203,10 @@ def run_for_good(loop: Any) -> None:
             loop.run_forever()
 
 
-def awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
+def start_on_loop(name: str, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Start a coroutine on the event loop with that name, and return its Future."""
     import asyncio
 
     with STARTING_THE_LOOP:
-        loop = event_loop_of(os.getpid())
-    return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+        loop = event_loop_of(os.getpid(), name)
+    return asyncio.run_coroutine_threadsafe(coroutine, loop)
