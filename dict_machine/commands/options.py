@@ -10,20 +10,21 @@ import argparse
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dict_machine.serving.describe import Agent
 from ledger import Ledger, Options
 
 Command = Callable[[Agent, Ledger, Options], int | None]  # It may return an exit code.
+SameCommand = TypeVar("SameCommand", bound=Command)
 Option = Callable[[Any], object]  # It adds arguments to a command's parser.
 
 
 class Family(dict[str, tuple[Command, tuple[Option, ...]]]):
     """The commands of one file, by name, each with its options."""
 
-    def add(self, name: str, *options: Option) -> Callable[[Command], Command]:
-        def register(command: Command) -> Command:
+    def add(self, name: str, *options: Option) -> Callable[[SameCommand], SameCommand]:
+        def register(command: SameCommand) -> SameCommand:
             self[name] = command, options
             return command
 
