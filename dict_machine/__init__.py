@@ -31,6 +31,7 @@ from dict_machine.serving.describe import harmless, read_only
 from dict_machine.session import summarize
 from dict_machine.values import State
 from dict_machine.wrap.upstream import Upstream
+from dict_machine.wrap.wrapper import Wrapper
 from ledger import (
     START,
     CommandError,
@@ -64,6 +65,7 @@ __all__ = [
     "ServiceError",
     "State",
     "Upstream",
+    "Wrapper",
     "add_command",
     "damaged",
     "erase_work",

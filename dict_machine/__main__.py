@@ -2,7 +2,7 @@
 
 import sys
 
-from dict_machine.wrap.command import wrap_main
+from dict_machine.wrap.new_file import wrap_main
 
 if __name__ == "__main__":
     sys.exit(wrap_main())

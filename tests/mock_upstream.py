@@ -1,7 +1,7 @@
-"""A stdio MCP server that does as each call's `then` says: python mock_upstream.py FOLDER
+"""An MCP server that does as each call's `then` says: python mock_upstream.py FOLDER [--port=N]
 
-It lists the tools in FOLDER/tools.json, two on a page, and notes each start and each call there.
-It uses no SDK, so that it starts at once and can misbehave.
+It lists the tools in FOLDER/tools.json, two on a page, and notes each start, each message and each
+call there. It uses no SDK, so that it starts at once and can misbehave.
 """
 
 import json
@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 FOLDER, SENDING = Path(sys.argv[1]), threading.Lock()
@@ -20,56 +21,112 @@ def note(kind, value):
         print(json.dumps(value), file=file)
 
 
-def called(params):
-    note("calls", {"name": params["name"], "arguments": params["arguments"]})
-    then = params["arguments"].get("then")
+def text(words):
+    return {"content": [{"type": "text", "text": words}]}
+
+
+def called(request, send):
+    params = request["params"]
+    arguments = params["arguments"]
+    note("calls", {"name": params["name"], "arguments": arguments})
+    then = arguments.get("then")
+    if token := params.get("_meta", {}).get("progressToken"):
+        news = {"progressToken": token, "progress": 1, "total": 2, "message": "Half way."}
+        send(json.dumps({"jsonrpc": "2.0", "method": "notifications/progress", "params": news}))
+    for line in arguments.get("lines", []):
+        send(line.replace("ID", str(request["id"])))
     while then == "wait" and not (FOLDER / "go").exists():
         time.sleep(0.01)
     if then == "die":
         os._exit(1)
     if then == "protocol error":
-        return {"error": {"code": -32000, "message": "The shelf is full."}}
+        return {"error": {"code": -32603, "message": "The shelf is full."}}
     if then == "error":
-        return {"result": {"content": [{"type": "text", "text": "No shelf."}], "isError": True}}
-    if then == "garble":
-        return {"result": {"content": [{"type": "text", "text": "\ud800"}]}}
-    if then == "malform":
-        return {"result": {"content": 7}}
-    return {"result": params["arguments"].get("result", {"content": []})}
+        return {"result": text("No shelf.") | {"isError": True}}
+    if "error" in arguments:
+        return {"error": arguments["error"]}
+    if "file" in arguments:
+        return {"result": used_file(FOLDER / arguments["file"], arguments)}
+    return {"result": arguments.get("result", {"content": []})}
 
 
-def listed(params):
-    tools, start = json.loads((FOLDER / "tools.json").read_text()), int(params.get("cursor", 0))
+def used_file(file, arguments):
+    if "text" in arguments:
+        file.write_text(arguments["text"])
+    if not file.exists():
+        return text("No such file.") | {"isError": True}
+    return text(file.read_text()[: arguments.get("head")])
+
+
+def listed(request, send):
+    tools = json.loads((FOLDER / "tools.json").read_text())
+    start = int(request["params"].get("cursor", 0))
     more = {"nextCursor": str(start + 2)} if tools[start + 2 :] else {}
     return {"result": {"tools": tools[start : start + 2], **more}}
 
 
-def discovered(params):
+def discovered(request, send):
     about = {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}}
     return {"result": about | {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}}
 
 
-def greeted(params):
+def greeted(request, send):
     if (FOLDER / "modern").exists():
         return {"error": {"code": -32601, "message": "There is no such method."}}
-    about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "mock", "version": "1"}}
-    return {"result": {"protocolVersion": "2025-06-18", **about}}
+    capabilities = {"tools": {"listChanged": True}, "resources": {}, "prompts": {}}
+    about = {"capabilities": capabilities, "serverInfo": {"name": "mock", "version": "1"}}
+    return {"result": {"protocolVersion": "2025-06-18", "instructions": "Use cents.", **about}}
 
 
-def answer(request):
-    methods = {"initialize": greeted, "server/discover": discovered}
-    method = (methods | {"tools/list": listed, "tools/call": called})[request["method"]]
-    reply = {"jsonrpc": "2.0", "id": request["id"], **method(request.get("params") or {})}
+def echoed(request, send):
+    return {"result": {"asked": request["params"]}}
+
+
+def answer(request, send):
+    note("messages", request)
+    if "id" in request and "method" in request:
+        methods = {"initialize": greeted, "server/discover": discovered}
+        methods |= {"tools/list": listed, "tools/call": called}
+        reply = methods.get(request["method"], echoed)(request, send)
+        send(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}))
+
+
+def print_line(line):
     with SENDING:
-        print(json.dumps(reply), flush=True)
+        print(line, flush=True)
 
 
-note("starts", {"pid": os.getpid(), "arguments": sys.argv[2:], "env": dict(os.environ)})
+class Http(BaseHTTPRequestHandler):
+    """Its session is its process. A call's `status` is answered as it is, with any `location`."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        note("headers", {name.lower(): value for name, value in self.headers.items()})
+        arguments, session = request.get("params", {}).get("arguments", {}), str(os.getpid())
+        status = 200 if self.headers.get("mcp-session-id", session) == session else 404
+        self.send_response(arguments.get("status", status) if self.path == "/mcp/" else 307)
+        self.send_header("location", arguments.get("location", "/mcp/"))
+        self.send_header("content-type", "text/event-stream")
+        if not (FOLDER / "modern").exists():
+            self.send_header("mcp-session-id", session)
+        self.end_headers()
+        if status == 200 and self.path == "/mcp/" and "status" not in arguments:
+            answer(request, lambda line: self.wfile.write(f"data: {line}\n\n".encode()))
+
+    def log_message(self, *arguments):
+        pass
+
+
+start = {"pid": os.getpid(), "arguments": sys.argv[2:], "env": dict(os.environ)}
+if sys.argv[-1].startswith("--port="):
+    web = ThreadingHTTPServer(("127.0.0.1", int(sys.argv[-1].partition("=")[2])), Http)
+    print(web.server_port, flush=True)
+    web.serve_forever()
+note("starts", start)
 if (FOLDER / "broken").exists():
     sys.exit("The mock is broken.")
 for line in sys.stdin.buffer:
-    if "id" in (message := json.loads(line)):
-        threading.Thread(target=answer, args=[message], daemon=True).start()
+    threading.Thread(target=answer, args=[json.loads(line), print_line], daemon=True).start()
 if (FOLDER / "stubborn").exists():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     time.sleep(120)

@@ -4,50 +4,54 @@ A call ends in one of four ways, and the gate must know which:
 
     the server answers                  an Output
     the server answers with an error    a ServiceError, which is a known outcome
-    the server cannot be started        `unavailable`: nothing was sent, so nothing was done
-    the call is sent, and never ends    `action_error`, which puts an effect in doubt
+    the call cannot be sent             `unavailable`: nothing was done
+    its answer is lost                  `action_error`, which puts an effect in doubt
 """
 
 import json
+import math
 import os
 import re
-import sys
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+import time
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
-from dict_machine.actions import Output, ServiceError
+from dict_machine.actions import Output, ServiceError, start_on_loop
 from dict_machine.errors import MachineError, Refusal, action_error, refusal
-from ledger import digest
+from dict_machine.serving.describe import VERSION
+from dict_machine.text import brief
+from dict_machine.wrap.connection import (
+    AnswerLost,
+    Connection,
+    HttpConnection,
+    Listener,
+    Message,
+    NotSent,
+    StdioConnection,
+)
+from ledger import digest, say, warn
 
-ANSWER_SECONDS = 60  # that a server may take to start, or to list a page of its tools
+ANSWER_SECONDS = 60  # that a server may take to start, or to list its tools
+RELIST_SECONDS = 5  # after which the tools are listed again, if we would not hear of a change
 MAX_TOOL_PAGES = 1000
-UNREADABLE_ANSWER = -32700  # The SDK's own code for a reply that it could not decode.
+LOST_BY_A_BRIDGE = (-32000, -32001)  # The SDKs' codes for a lost connection, and for a timeout.
 VARIABLE = re.compile(r"\$\{(\w+)\}")
-
-# A server should end when its input closes, but some do not, and we may be killed without warning.
-# So a shell watches both processes, and ends the server's process group once either is gone.
-# On Windows, the SDK's job object does the same.
-WATCHDOG = """(
-    trap '' TERM
-    while kill -0 $PPID && kill -0 $$; do command -p sleep 1; done
-    for signal in TERM KILL; do command -p sleep 2; kill -$signal -$$; done
-) </dev/null >/dev/null 2>&1 &
-exec "$@"
-"""
+FINGERPRINTED_HINTS = "title", "readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint"
 
 HAS_SENT: ContextVar[bool] = ContextVar("has_sent", default=False)  # Each effect has its own.
 
 
 class Upstream:
-    """One connection to a stdio server. It starts at first use, and again after it is lost.
+    """One connection to a server. It starts at first use, and again after it is lost.
 
-    command  the program and its arguments. "${NAME}" in one is filled in from our environment
+    command  the program and its arguments, or a URL. "${NAME}" is filled in from our environment
     env      the variables to pass on, beside the few that any program needs, such as PATH and HOME
     cwd      the folder in which it runs
-    tools    each tool's fingerprint when `wrap` listed it, so that `doctor` can report a change
+    headers  for a URL, as in ["Authorization: Bearer ${TOKEN}"]
+    tools    each tool's fingerprint when `wrap` listed it. One that has changed is not called
     """
 
     def __init__(
@@ -56,6 +60,7 @@ class Upstream:
         *,
         env: Iterable[str] = (),
         cwd: str | os.PathLike[str] | None = None,
+        headers: Iterable[str] = (),
         tools: Mapping[str, str] | None = None,
     ) -> None:
         if isinstance(command, str) or not command:
@@ -64,103 +69,292 @@ class Upstream:
             raise MachineError('env lists the names of variables, as in ["GITHUB_TOKEN"].')
         self.command = [os.fspath(word) for word in command]
         self.env, self.cwd, self.tools = list(env), os.fspath(cwd or os.curdir), tools
+        self.headers = list(headers)
+        self.on_notification: Listener = lambda message: None
         self._connection: Connection | None = None
         self._starting = threading.Lock()
+        self._relist_at = math.inf
+        self._withheld: dict[str, str] = {}  # What has become of each tool that is not as it was.
+        self._has_memory = False  # Whether a caller may count on what the server holds in memory.
+        self._hold_before = 0.0  # A write that arrived before this time knows of no restart.
+
+    # ---- Calls -----------------------------------------------------------------------------------
 
     def call(self, tool: str, arguments: Mapping[str, Any] | None = None) -> Output:
         """Call one tool, and wait for its answer. Several threads may do so at once."""
-        from mcp import MCPError
-        from mcp.shared.exceptions import ConnectionClosedError
-
-        connection = self._connected()
-        HAS_SENT.set(True)
+        arrived = time.monotonic()
+        is_write = not hints_of(self.connect().tools.get(tool, {})).get("readOnlyHint")
+        self.check_callable(tool, is_write, arrived)
+        params = {"name": tool, "arguments": dict(arguments or {})}
         try:
-            result = connection.ask("call_tool", tool, dict(arguments or {}))
-        except MCPError as error:
-            if isinstance(error, ConnectionClosedError) or error.code == UNREADABLE_ANSWER:
-                message = f"'{tool}' was sent to the upstream server, and its answer was lost."
-                raise action_error(message, "ConnectionError") from None
-            raise ServiceError(error.message) from None
-        if result.get("isError"):
-            raise ServiceError(output_of(result))
-        return output_of(result)
+            answer = self.ask("tools/call", params, is_write)
+        finally:
+            HAS_SENT.set(True)
+        if "error" in answer:
+            error = answer["error"]
+            raise ServiceError(Output(error if "data" in error else error["message"]))
+        if answer["result"].get("isError"):
+            raise ServiceError(output_of(answer["result"]))
+        return output_of(answer["result"])
 
-    def list_tools(self) -> list[dict[str, Any]]:
+    def check_callable(self, tool: str, is_write: bool, arrived: float) -> None:
+        """Refuse a tool that has changed, and the writes that were sent unaware of a restart."""
+        if tool in self._withheld:
+            advice = "Tell the user. The gate's `doctor` command shows more"
+            raise unavailable(f"is not as it was: '{tool}' is {self._withheld[tool]}. {advice}")
+        if is_write and arrived < self._hold_before:
+            self._hold_before = min(self._hold_before, time.monotonic())
+            advice = "Set up again whatever this call counts on, and then repeat it"
+            raise unavailable(f"was restarted, and has lost all that it held in memory. {advice}")
+
+    def ask(
+        self,
+        method: str,
+        params: Message,
+        is_write: bool = False,
+        on_progress: Listener | None = None,
+        cancelled: Any = None,
+    ) -> Message:
+        """The answer to any request, after `connect`. `cancelled` is a Future that gives it up."""
+        from concurrent.futures import CancelledError
+
+        assert self._connection
+        pending = on_upstream_loop(self._connection.request(method, params, on_progress))
+        if cancelled:
+            cancelled.add_done_callback(lambda _: pending.cancel())
+        try:
+            answer: Message = pending.result()
+        except CancelledError:
+            raise refusal("cancelled", "The client cancelled this call.") from None
+        except NotSent as error:
+            raise unavailable(str(error)) from None
+        except AnswerLost as error:
+            self._has_memory &= not is_write  # Its doubt stops the caller, and brings a person.
+            raise no_answer(str(error)) from None
+        self._has_memory |= method == "tools/call"
+        if is_write and answer.get("error", {}).get("code") in LOST_BY_A_BRIDGE:
+            raise no_answer(f"answered {brief(answer['error'], 500)}")
+        if answer.get("result", {}).get("resultType", "complete") != "complete":
+            raise no_answer("asked a question, which the gate cannot pass on")
+        return answer
+
+    # ---- Its tools -------------------------------------------------------------------------------
+
+    def list_tools(self) -> list[Message]:
         """Every tool, from every page of the server's list."""
-        from mcp import MCPError
+        return list(self.connect().tools.values())
 
-        connection, tools, cursor = self._connected(), [], None
-        for _ in range(MAX_TOOL_PAGES):
-            try:
-                page = connection.ask("list_tools", cursor=cursor, seconds=ANSWER_SECONDS)
-            except (MCPError, ValueError, TimeoutError) as error:
-                raise unavailable(f"did not list its tools ({type(error).__name__})") from None
-            tools += page["tools"]
-            cursor = page.get("nextCursor")
-            if not cursor:
-                return tools
-        raise unavailable(f"lists more than {MAX_TOOL_PAGES:,} pages of tools")
+    def unchanged_tools(self) -> list[Message]:
+        """The tools that `tools` names, and that are as they were."""
+        listed = (tool for tool in self.list_tools() if tool["name"] in (self.tools or {}))
+        return [tool for tool in listed if tool["name"] not in self._withheld]
 
     def compare_tools(self) -> tuple[bool, str]:
-        """Whether each tool in `tools` is as it was, and a report for `doctor`."""
-        now = fingerprints_of(self.list_tools())
-        before = now if self.tools is None else self.tools
-        gone = [name for name in before if name not in now]
-        changed = [name for name in now if before.get(name, now[name]) != now[name]]
-        new = [name for name in now if name not in before]
-        news = {"gone": gone, "changed": changed, "new, and not served": new}
-        parts = [f"{what}: {', '.join(names)}" for what, names in news.items() if names]
-        return not (gone or changed), "; ".join([f"{len(now)} tools", *parts])
+        """For `doctor`: whether each tool in `tools` is as it was, and a report of one line."""
+        now = self.connect().tools
+        new = [] if self.tools is None else [name for name in now if name not in self.tools]
+        fates = self._withheld | dict.fromkeys(new, "new, and not served")
+        for name in (name for name in fates if name in now and is_sound(now[name])):
+            if fates[name] == "changed":
+                say(f"The tool '{name}' is now {json.dumps(now[name])}")
+            say(f"To serve '{name}' as it is now, paste this line: {fingerprint_line(now[name])}")
+        parts = [f"{len(now)} tools", *(f"{name} is {fate}" for name, fate in fates.items())]
+        return not self._withheld, "; ".join(parts)
+
+    def _relist(self, connection: Connection) -> None:
+        hears_of_changes = isinstance(connection, StdioConnection) and not connection.envelope
+        self._relist_at = math.inf if hears_of_changes else time.monotonic() + RELIST_SECONDS
+        try:
+            connection.tools = in_good_time(every_tool(connection), "list its tools")
+        except (NotSent, AnswerLost):
+            self._relist_at = 0
+            raise
+        withheld = {}
+        for name, known in (self.tools or {}).items():
+            if name not in connection.tools:
+                withheld[name] = "gone"
+            # The files of 0.3.0 hold the first half of each fingerprint.
+            elif known not in (now := tool_fingerprint(connection.tools[name]), now[:8]):
+                withheld[name] = "changed"
+        for name in withheld.keys() - self._withheld.keys():
+            warn(f"The upstream's tool '{name}' is {withheld[name]}, so it is not served.")
+        self._withheld = withheld
+
+    def _notified(self, message: Message) -> None:
+        if message["method"] == "notifications/tools/list_changed":
+            self._relist_at = 0
+        self.on_notification(message)
+
+    # ---- Its connection --------------------------------------------------------------------------
+
+    def connect(self) -> Connection:
+        """An open connection, with a list of tools that is up to date."""
+        with self._starting:
+            try:
+                if self._connection and time.monotonic() >= self._relist_at:
+                    try:
+                        self._relist(self._connection)
+                    except (NotSent, AnswerLost):
+                        if self._connection.is_open:
+                            raise
+                if not (self._connection and self._connection.is_open):
+                    self._connection = self._start()
+            except (NotSent, AnswerLost) as error:
+                raise unavailable(str(error)) from None
+            return self._connection
+
+    def _start(self) -> Connection:
+        if self._connection:
+            on_upstream_loop(self._connection.close()).result()
+        if self._has_memory:
+            self._has_memory, self._hold_before = False, math.inf
+        connection = self._new_connection()
+        try:
+            on_upstream_loop(connection.open()).result()
+        except Exception as error:  # Its text could quote a secret.
+            raise NotSent(f"cannot be started ({type(error).__name__})") from None
+        try:
+            in_good_time(shake_hands(connection), "start")
+            self._relist(connection)
+        except BaseException:
+            on_upstream_loop(connection.close()).result()
+            raise
+        return connection
 
     def close(self) -> None:
         """End the server now. It ends with this process in any case."""
         with self._starting:
             if self._connection:
-                self._connection.close()
-            self._connection = None
+                on_upstream_loop(self._connection.close()).result()
+            self._has_memory = False
 
-    def _connected(self) -> "Connection":
-        with self._starting:
-            if self._connection and self._connection.is_open:
-                return self._connection
-            if self._connection:
-                self._connection.close()
-                self._connection = None
-            try:
-                self._connection = Connection(self._parameters())
-            except ConnectionError as error:
-                raise unavailable(str(error)) from None
-            return self._connection
+    @property
+    def variables(self) -> list[str]:
+        """The names of the environment variables that must be set."""
+        named = VARIABLE.findall(" ".join([*self.command, *self.headers]))
+        return list(dict.fromkeys([*self.env, *named]))
 
-    def _parameters(self) -> Any:
-        from shutil import which
-
-        from mcp import StdioServerParameters
-
-        for name in [*self.env, *VARIABLE.findall(" ".join(self.command))]:
+    def filled_in(self, words: Iterable[str]) -> list[str]:
+        for name in self.variables:
             if name not in os.environ:
                 raise unavailable(f"needs the environment variable {name}, which is not set")
-        words = [VARIABLE.sub(lambda found: os.environ[found[1]], word) for word in self.command]
+        return [VARIABLE.sub(lambda found: os.environ[found[1]], word) for word in words]
+
+    def _new_connection(self) -> Connection:
+        from shutil import which
+
+        program, *arguments = self.filled_in(self.command)
+        if is_url(program):
+            if arguments:
+                raise NotSent("is a URL, which takes no arguments. Options go before the --")
+            pairs = (header.partition(":") for header in self.filled_in(self.headers))
+            headers = {name.strip(): value.strip() for name, _, value in pairs}
+            return HttpConnection(self._notified, program, headers)
         if not os.path.isdir(self.cwd):
-            raise unavailable(f"runs in {self.cwd}, which is not a folder")
-        if not (which(words[0]) or which(os.path.join(self.cwd, words[0]))):
-            raise unavailable(f"is started by {self.command[0]}, and there is no such program")
-        if os.name == "posix":
-            words = ["/bin/sh", "-c", WATCHDOG, "upstream", *words]
+            raise NotSent(f"runs in {self.cwd}, which is not a folder")
+        found = which(os.path.join(self.cwd, program) if os.path.dirname(program) else program)
+        if not found:
+            raise NotSent(f"is started by {self.command[0]}, and there is no such program")
         env = {name: os.environ[name] for name in self.env}
-        return StdioServerParameters(command=words[0], args=words[1:], env=env, cwd=self.cwd)
+        return StdioConnection(self._notified, [os.path.abspath(found), *arguments], env, self.cwd)
+
+
+def is_url(word: str) -> bool:
+    return word.lower().startswith(("http://", "https://"))
+
+
+def no_answer(why: str) -> Refusal:
+    return action_error(f"The upstream server {why}.", "ConnectionError")
 
 
 def unavailable(why: str) -> Refusal:
-    message = f"The upstream server {why}."
     if HAS_SENT.get():  # An earlier call of the same action may have changed something.
-        return action_error(message, "ConnectionError")
-    return refusal("unavailable", f"{message} No tool of it was called.")
+        return no_answer(why)
+    return refusal("unavailable", f"The upstream server {why}. No call was carried out.")
 
 
-def fingerprints_of(tools: Iterable[Mapping[str, Any]]) -> dict[str, str]:
-    parts = "description", "inputSchema", "annotations"
-    return {tool["name"]: digest([tool.get(part) for part in parts], 8) for tool in tools}
+def on_upstream_loop(work: Coroutine[Any, Any, Any]) -> Any:
+    return start_on_loop("upstreams", work)  # An async action may block its own loop for a call.
+
+
+def in_good_time(work: Coroutine[Any, Any, Any], purpose: str) -> Any:
+    pending = on_upstream_loop(work)
+    try:
+        return pending.result(ANSWER_SECONDS)
+    except TimeoutError:
+        pending.cancel()
+        raise NotSent(f"did not {purpose} within {ANSWER_SECONDS} seconds") from None
+    except AnswerLost as error:
+        raise NotSent(f"did not {purpose}: it {error}") from None
+
+
+async def shake_hands(connection: Connection) -> None:
+    """Every older server knows `initialize`, and not all survive being asked anything else."""
+    client = {"name": "coffee-agents", "version": VERSION}
+    hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}
+    answer = await connection.request("initialize", hello)
+    if "result" in answer:
+        connection.hello = answer["result"]
+        return await connection.notify("notifications/initialized", {})
+    envelope = {"protocolVersion": "2026-07-28", "clientCapabilities": {}, "clientInfo": client}
+    connection.envelope = {f"io.modelcontextprotocol/{key}": envelope[key] for key in envelope}
+    discovered = await connection.request("server/discover", {})
+    if "error" in discovered:
+        raise NotSent(f"refused the handshake: {brief(answer['error']['message'], 500)}")
+    connection.hello = discovered["result"]
+
+
+async def every_tool(connection: Connection) -> dict[str, Message]:
+    """By name. An empty cursor is a cursor too, so the list also ends at one that comes again."""
+    tools: dict[str, Message] = {}
+    cursors: list[object] = [None]
+    while len(cursors) <= MAX_TOOL_PAGES:
+        params = {} if cursors[-1] is None else {"cursor": cursors[-1]}
+        answer = await connection.request("tools/list", params)
+        page = answer.get("result", {})
+        if "error" in answer and cursors[-1] == "":  # This server meant "no more" by it.
+            return tools
+        if not isinstance(page.get("tools"), list):
+            raise AnswerLost(f"answered {brief(answer, 500)}")
+        for tool in page["tools"]:
+            if isinstance(tool, dict) and isinstance(tool.get("name"), str):
+                tools[tool["name"]] = tool
+        if page.get("nextCursor") in cursors:
+            return tools
+        cursors.append(page["nextCursor"])
+    raise NotSent(f"lists more than {MAX_TOOL_PAGES:,} pages of tools")
+
+
+def hints_of(tool: Message) -> Message:
+    hints = tool.get("annotations")
+    return hints if isinstance(hints, dict) else {}
+
+
+def is_sound(tool: Message) -> bool:
+    """Clients throw a whole list away for one tool that is not."""
+    from mcp.types import methods
+
+    try:
+        methods.validate_server_result("tools/list", "2025-11-25", {"tools": [tool]})
+    except ValueError:
+        return False
+    return True
+
+
+def tool_fingerprint(tool: Message) -> str:
+    """A digest of all that a model or a client is told of a tool."""
+    hints = {name: hint for name, hint in hints_of(tool).items() if name in FINGERPRINTED_HINTS}
+    inputs = [tool.get("description"), tool.get("inputSchema"), tool.get("annotations") and hints]
+    return digest(inputs, 8) + digest([tool.get("title"), tool.get("outputSchema")], 8)
+
+
+def python_text(text: str) -> str:
+    """As source, in which whatever a server has put in it can only be text."""
+    return json.dumps(text) if text.isascii() else ascii(text)
+
+
+def fingerprint_line(tool: Message) -> str:
+    return f'{python_text(tool["name"])}: "{tool_fingerprint(tool)}",'
 
 
 def output_of(result: Mapping[str, Any]) -> Output:
@@ -176,74 +370,3 @@ def output_of(result: Mapping[str, Any]) -> Output:
     if data is None or data in said or is_wrapper:
         return Output(text, blocks=blocks)
     return Output({"text": text, "data": data} if text else data, blocks=blocks)
-
-
-class Connection:
-    """The SDK's client, kept open by a thread with an event loop of its own."""
-
-    def __init__(self, server: Any) -> None:
-        import asyncio
-        from concurrent.futures import Future
-
-        self.ready: Future[None] = Future()
-        self.thread = threading.Thread(target=asyncio.run, args=[self.keep(server)], daemon=True)
-        self.thread.start()
-        self.ready.result()
-
-    async def keep(self, server: Any) -> None:
-        import asyncio
-
-        from mcp import MCPError
-        from mcp.shared.exceptions import ConnectionClosedError
-
-        self.loop, self.closing = asyncio.get_running_loop(), asyncio.Event()
-        why = "did not start. Its own message, if it gave one, is on stderr"
-        try:
-            # Every older server knows the handshake, and not all survive being asked for another.
-            for mode in "legacy", "auto":
-                try:
-                    await self.stay_open(server, mode)
-                except* ConnectionClosedError:
-                    raise
-                except* MCPError:
-                    pass
-                if self.ready.done():
-                    return
-        except* TimeoutError:
-            why = f"did not answer within {ANSWER_SECONDS} seconds of starting"
-        except* Exception:
-            pass  # Its text could quote the command, with any secret in it.
-        finally:
-            if not self.ready.done():
-                self.ready.set_exception(ConnectionError(why))
-
-    async def stay_open(self, server: Any, mode: str) -> None:
-        import asyncio
-
-        from mcp import Client, stdio_client
-
-        process = stdio_client(server, sys.stderr)
-        async with asyncio.timeout(ANSWER_SECONDS) as start, process as pipes:
-            self.incoming: Any = pipes[0]
-            options: Any = {"mode": mode, "cache": None, "validate_tool_results": False}
-            async with Client(nullcontext(pipes), **options) as self.client:
-                start.reschedule(None)
-                self.ready.set_result(None)
-                await self.closing.wait()
-
-    @property
-    def is_open(self) -> bool:
-        """False once the server has closed its output, as it does when it dies."""
-        return self.thread.is_alive() and bool(self.incoming.statistics().open_send_streams)
-
-    def ask(self, method: str, *arguments: Any, seconds: float | None = None, **named: Any) -> Any:
-        import asyncio
-
-        request = getattr(self.client, method)(*arguments, **named)
-        result = asyncio.run_coroutine_threadsafe(request, self.loop).result(seconds)
-        return result.model_dump(mode="json", by_alias=True, exclude_unset=True)
-
-    def close(self) -> None:
-        with suppress(RuntimeError):  # The loop has ended already.
-            self.loop.call_soon_threadsafe(self.closing.set)
-        self.thread.join()

@@ -4,15 +4,18 @@ import base64
 import json
 import re
 from contextlib import closing
+from functools import partial
 
 import pytest
 from support import bodies, verified
-from upstreams import PNG, filesystem_server, wrap
+from upstreams import PNG, approve, edit, filesystem_server, wrap
 
 from clients import CLIENTS, Call
 from clients.apis import OpenAI
+from clients.drivers import merge_into
 
 pytestmark = pytest.mark.clients
+YES = {"claude-code": ["Space", "Down", "Enter"], "codex": ["Up", "Enter"]}
 
 
 @pytest.fixture(params=CLIENTS)
@@ -44,51 +47,68 @@ def tool_search_for_codex(monkeypatch):
     monkeypatch.setattr(OpenAI, "item", item)
 
 
-@pytest.mark.parametrize("per_action", [False, True], ids=["step", "tool-per-action"])
-def test_a_wrapped_server_reads_shows_an_image_and_edits_after_a_yes(client, tmp_path, per_action):
-    agent, store = tmp_path / "files_gate.py", client.home / ".files-gate"
+def connect(client, file):
+    """Wrap the server, and add the entry that `config` prints. It returns the gate's store."""
+    server = filesystem_server(client.project)
+    wrap(file, server)
+    edit(file, re.search(r'"files-gate-\w+"', file.read_text())[0], '"files-gate"')
+    entry = client.python(file, "config", client.name, "--", *server)
+    if client.name == "codex":  # Headless, it cancels any tool that may do harm.
+        entry += 'default_tools_approval_mode = "approve"\n'
+    if client.name == "claude-code":
+        allowed = {"permissions": {"allow": ["mcp__files-gate"]}}
+        merge_into(client.home / ".claude/settings.json", allowed)
+    client.add_servers(entry)
+    return client.home / ".files-gate"
+
+
+def test_a_wrapped_server_reads_shows_an_image_and_edits_once_approved(client, tmp_path):
+    file, take = tmp_path / "files_gate.py", partial(client.mcp, "files-gate")
     menu, picture = client.project / "menu.txt", client.project / "dot.png"
     menu.write_text("latte\n\nmocha\n")
     picture.write_bytes(PNG)
-    wrap(agent, filesystem_server(client.project))
-    flags = ["--no-ask", *["--tool-per-action"] * per_action]
-    entry = client.python(agent, "config", client.name)
-    if client.name == "codex":  # Headless, it cancels any tool that may do harm.
-        entry += 'default_tools_approval_mode = "approve"\n'
-    client.add_servers(entry.replace('"serve",', json.dumps(["serve", *flags])[1:-1] + ","))
-
-    def take(action, **inputs):
-        if per_action:
-            return client.mcp("files-gate", action, **inputs)
-        return client.mcp("files-gate", "step", action=action, inputs=inputs)
-
-    edit = take("edit_file", path=str(menu), edits=[{"oldText": "\nmocha\n", "newText": ""}])
+    store = connect(client, file)
+    change = take("edit_file", path=str(menu), edits=[{"oldText": "\nmocha\n", "newText": ""}])
 
     def approve_and_repeat(results):
-        seq = int(re.search(r'"approval": ?(\d+)', results[-1])[1])
         assert menu.read_text() == "latte\n\nmocha\n"
-        code = f"import files_gate as f\nwith f.MACHINE.open() as g: g.approve({seq}, by='test')"
-        client.python("-c", f"import sys; sys.path.append({str(tmp_path)!r})\n{code}")
-        return edit
+        approve(file, store, results[-1])
+        return change
 
-    tools = ["edit_file", "get_file_info"] if per_action else ["step"]
     script = client.run(
         "Take mocha off the menu.",
         [
-            look_up(client, "files-gate", tools),
+            look_up(client, "files-gate", ["edit_file", "get_file_info"]),
             [take("read_text_file", path=str(menu)), take("list_allowed_directories")],
             take("read_media_file", path=str(picture)),
-            edit,
+            change,
             approve_and_repeat,
         ],
     )
-    assert r"latte\n\nmocha" in script.results[-5]
+    assert "mocha" in script.results[-5]
     assert "Allowed directories" in script.results[-4]
     assert script.saw(base64.b64encode(PNG).decode())
-    assert "awaiting_approval" in script.results[-2]
+    assert "-mocha" in script.results[-1]
     assert menu.read_text() == "latte\n"
-    assert bodies(store)[-1]["action"] == "edit_file"
     assert verified(store)["ok"]
     offered = json.dumps(script.requests[1])  # Before any reply of the gate's.
     for told in "Text to replace with", "Retrieve detailed metadata":
         assert told in offered
+
+
+@pytest.mark.parametrize("client", YES, indirect=True)
+def test_the_person_approves_a_wrapped_write_in_the_clients_dialog(client, tmp_path):
+    store = connect(client, tmp_path / "files_gate.py")
+    write = client.mcp("files-gate", "write_file", path="menu.txt", content="tea")
+    script = client.model.script("Write the menu.", [write, "It is written."])
+    with client.terminal() as terminal:
+        terminal.enter("Write the menu.")
+        screen = terminal.wait_for("esc to cancel")
+        assert 'path="menu.txt"' in screen
+        assert "node" in screen  # The upstream's program.
+        assert not (client.project / "menu.txt").exists()
+        terminal.press(*YES[client.name])
+        terminal.wait_for("It is written.")
+    assert "Successfully wrote" in script.results[-1]
+    assert (client.project / "menu.txt").read_text() == "tea"
+    assert [body.get("phase") for body in bodies(store)] == ["request", "approval", "intent", None]

@@ -221,7 +221,7 @@ def test_imports_point_down_and_need_nothing_but_the_sdk():
             if module in files:
                 needs[name].add(module)
             elif (package := module.partition(".")[0]) not in sys.stdlib_module_names:
-                assert lazy and package in ("mcp", "anyio", "uvicorn", "annotationlib")  # 3.14
+                assert lazy and package in ("mcp", "anyio", "httpx2", "uvicorn", "annotationlib")
     needs["dict_machine.machine"].remove("dict_machine.gate")  # Only inside Machine.open.
     graphlib.TopologicalSorter(needs).prepare()  # It raises if there is a cycle.
     assert needs["ledger"] == needs["need_coffee"] == set()

@@ -4,13 +4,18 @@ import hashlib
 import json
 import os
 import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from contextvars import Context
+from urllib.parse import urlsplit
 
 import pytest
 from support import ERAS, bodies, command, serve, store, verified
-from upstreams import eventually, has_ended, mock_server, notes, served
+from upstreams import eventually, has_ended, mock_on_http, mock_server, notes, served, tool
 
 from dict_machine import START, Machine, MachineError, Output, Refusal, Upstream
+from dict_machine.wrap.upstream import HAS_SENT, tool_fingerprint
 from ledger import canonical
 
 AGENT = """
@@ -62,6 +67,7 @@ if __name__ == "__main__":
 IMAGE = {"type": "image", "data": "AAAA", "mimeType": "image/png", "annotations": {"priority": 0.5}}
 LINK = {"type": "resource_link", "uri": "file:///a.txt", "name": "a"}
 RESOURCE = {"type": "resource", "resource": {"uri": "file:///a.txt", "text": "A"}}
+LOOK = tool("look", readOnlyHint=True)
 slow = pytest.mark.slow
 posix_only = pytest.mark.skipif(os.name != "posix", reason="it signals processes")
 
@@ -73,7 +79,9 @@ def text(words):
 @pytest.fixture
 def agent(tmp_path):
     source = AGENT.format(
-        command=mock_server(tmp_path), broken=str(tmp_path / "broken"), image=IMAGE
+        command=mock_server(tmp_path, [LOOK]),
+        broken=str(tmp_path / "broken"),
+        image=IMAGE,
     )
     (tmp_path / "shop_gate.py").write_text(source)
     return tmp_path / "shop_gate.py"
@@ -86,6 +94,20 @@ def gate(agent, home):
     exec(agent.read_text(), names)
     with closing(names["SHOP"]), names["MACHINE"].open(home) as gate:
         yield gate
+
+
+@pytest.fixture(autouse=True)
+def as_one_action():
+    """A test that calls an Upstream itself must not count as an earlier call of the next one."""
+    token = HAS_SENT.set(False)
+    yield
+    HAS_SENT.reset(token)
+
+
+@pytest.fixture
+def shop(tmp_path):
+    with closing(Upstream(mock_server(tmp_path, [LOOK]))) as shop:
+        yield shop
 
 
 @pytest.fixture
@@ -211,9 +233,52 @@ def test_a_lost_effect_is_a_doubt_in_which_reads_still_work(client, gate, tmp_pa
     assert gate.ledger.verify()["ok"]
 
 
-@pytest.mark.parametrize("then", ["garble", "malform"])
-def test_an_answer_that_cannot_be_read_is_a_doubt(gate, then):
-    assert gate.step("put", {"then": then})["error"] == "in_doubt"
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"lines": ['{"jsonrpc": "2.0", "id": ID, "result": {"mean": -nan}}']},
+        {"lines": ['Loading...{"result": {}, "jsonrpc": "2.0", "id": ID}']},
+        {"lines": ['{"result": {"content": [{"te']},
+        {"lines": ['{"jsonrpc": "2.0", "id": null, "error": {"code": -32603, "message": "?"}}']},
+        {"lines": ['{"jsonrpc": "2.0", "id": ID, "result": null}']},
+        {"lines": ['{"jsonrpc": "2.0", "id": ID, "result": ' + '{"a":' * 300 + "1" + "}" * 301]},
+        {"error": {"code": -32001, "message": "Request timed out"}},
+        {"error": {"code": -32000, "message": "Connection closed"}},
+        {"result": {"resultType": "input_required", "requestState": "a"}},
+    ],
+    ids=lambda arguments: str(arguments)[:70],
+)
+def test_an_answer_that_is_lost_may_have_acted(shop, arguments):
+    with pytest.raises(Refusal) as lost:
+        shop.call("put", arguments)
+    assert lost.value.error == "action_error"
+    assert shop.call("look", {"result": {"content": [text("Tea")]}}).value == "Tea"
+
+
+def test_a_log_is_no_answer_and_half_a_character_costs_only_itself(shop):
+    logs = ["INFO hello", "{'a': 1}", '{"level": 30, "id": ID, "error": "none"}', "[1]", ""]
+    logs += ['got {"jsonrpc": "2.0", "id": ID, "method": "tools/call"}']
+    result = {"content": [text("Jam \ud83c, \U0001f353")]}
+    assert shop.call("put", {"lines": logs, "result": result}).value == "Jam \ufffd, \U0001f353"
+
+
+def test_an_unreadable_line_ends_each_of_several_open_calls(shop, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        calls = [pool.submit(shop.call, "put", {"then": "wait"})]
+        eventually(lambda: notes(tmp_path, "calls"))
+        calls += [pool.submit(shop.call, "put", {"then": "wait", "lines": ['{"id": ?']})]
+        assert [call.exception(30).error for call in calls] == ["action_error"] * 2
+    eventually(lambda: has_ended(notes(tmp_path, "starts")[0]["pid"]))
+
+
+def test_a_servers_own_requests_are_answered(shop, tmp_path):
+    asks = [{"jsonrpc": "2.0", "id": name, "method": name} for name in ("ping", "roots/list")]
+    shop.call("put", {"lines": list(map(json.dumps, asks))})
+
+    def answers():
+        return {m["id"]: "result" in m for m in notes(tmp_path, "messages") if "method" not in m}
+
+    eventually(lambda: answers() == {"ping": True, "roots/list": False})
 
 
 @slow
@@ -254,13 +319,29 @@ def test_but_an_action_that_has_made_an_earlier_call_may_have(gate):
 
 
 @posix_only
-def test_a_server_that_died_between_calls_is_started_again_with_no_doubt(gate, tmp_path):
+def test_a_server_that_died_between_calls_is_started_again_and_holds_one_write_back(gate, tmp_path):
     gate.step("put")
     shop = gate.machine.actions["put"].__globals__["SHOP"]
     os.kill(notes(tmp_path, "starts")[0]["pid"], signal.SIGKILL)
     eventually(lambda: not shop._connection.is_open)
+    assert "error" not in gate.step("look")
+    held = gate.step("put")
+    assert (held["error"], "was restarted" in held["message"]) == ("unavailable", True)
     assert "error" not in gate.step("put")
-    assert len(notes(tmp_path, "starts")) == 2
+    assert (len(notes(tmp_path, "starts")), len(notes(tmp_path, "calls"))) == (2, 3)
+
+
+def test_a_tool_that_changes_is_no_longer_called(tmp_path):
+    tools = [LOOK, tool("put")]
+    known = {each["name"]: tool_fingerprint(each)[:8] for each in tools}  # As 0.3.0 wrote them.
+    with closing(Upstream(mock_server(tmp_path, tools), tools=known)) as shop:
+        shop.call("look")
+        mock_server(tmp_path, [tool("look", destructiveHint=True), tools[1]])
+        news = {"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}
+        shop.call("put", {"lines": [json.dumps(news)]})
+        with pytest.raises(Refusal, match="'look' is changed"):
+            shop.call("look")
+    assert [call["name"] for call in notes(tmp_path, "calls")] == ["look", "put"]
 
 
 def test_a_server_that_speaks_only_the_newest_protocol_works(gate, tmp_path):
@@ -272,7 +353,7 @@ def test_a_server_that_speaks_only_the_newest_protocol_works(gate, tmp_path):
 @slow
 def test_a_server_that_never_answers_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr("dict_machine.wrap.upstream.ANSWER_SECONDS", 0.2)
-    with pytest.raises(Refusal, match="did not answer within"):
+    with pytest.raises(Refusal, match="did not start within"):
         Upstream([mock_server(tmp_path)[0], "-c", "import sys; sys.stdin.read()"]).list_tools()
 
 
@@ -301,6 +382,60 @@ def test_an_authors_mistake_is_named():
         Upstream(["my-server"], env={"TOKEN": "value"})
 
 
+# ---- Over HTTP -----------------------------------------------------------------------------------
+
+
+def error_of(server, tool, **arguments):
+    """How one call ends, as the only call of its action."""
+    try:
+        Context().run(server.call, tool, arguments)
+    except Refusal as refused:
+        return refused.error
+    return None
+
+
+@pytest.mark.parametrize("is_modern", [False, True])
+def test_http_says_that_nothing_was_done_only_when_that_is_known(tmp_path, monkeypatch, is_modern):
+    monkeypatch.setenv("TOKEN", "sesame")
+    monkeypatch.setattr("dict_machine.wrap.upstream.RELIST_SECONDS", 600)
+    if is_modern:
+        (tmp_path / "modern").touch()
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    tools = [tool("put", {"shelf": {"type": "string", "x-mcp-header": "Shelf"}})]
+    with (
+        mock_on_http(tmp_path, tools) as (url, child),
+        mock_on_http(elsewhere) as (other_url, _),
+        closing(Upstream([url], headers=["Authorization: Bearer ${TOKEN}"])) as shop,
+    ):
+        assert error_of(shop, "put", shelf="top") is None
+        sent = notes(tmp_path, "headers")[-1]
+        assert sent["authorization"] == "Bearer sesame"
+        assert sent["mcp-protocol-version"] == ("2026-07-28" if is_modern else "2025-06-18")
+        assert (sent.get("mcp-name"), sent.get("mcp-param-shelf")) == (
+            ("put", "top") if is_modern else (None, None)
+        )
+        for status in 401, 403, 307:
+            assert error_of(shop, "put", status=status, location=other_url) == "unavailable"
+        for status in 200, 202, 408, 500, 502, 504:
+            before = len(notes(tmp_path, "headers"))
+            assert error_of(shop, "put", status=status) == "action_error"
+            assert len(notes(tmp_path, "headers")) == before + 1  # It is never sent again.
+        assert error_of(shop, "put", then="die") == "action_error"
+        child.wait()
+        assert error_of(shop, "put") == "unavailable"
+    assert notes(elsewhere, "headers") == []
+
+
+def test_a_session_that_the_server_has_forgotten_is_a_restart(tmp_path, monkeypatch):
+    monkeypatch.setattr("dict_machine.wrap.upstream.RELIST_SECONDS", 0)
+    with mock_on_http(tmp_path) as (url, _):
+        shop = Upstream([url])
+        assert error_of(shop, "put") is None
+    with mock_on_http(tmp_path, port=urlsplit(url).port), closing(shop):
+        assert [error_of(shop, "put") for _ in range(2)] == ["unavailable", None]
+    assert len(notes(tmp_path, "calls")) == 2
+
+
 # ---- Its process ---------------------------------------------------------------------------------
 
 
@@ -315,6 +450,16 @@ def test_it_gets_only_the_variables_that_are_named(tmp_path, monkeypatch):
     assert start["arguments"] == ["--key=in_a_word $HOME", "$(a) *"]
     assert start["env"]["NAMED"] == "named $HOME"
     assert not {"IN_A_WORD", "LEDGER_KEY", "GITHUB_TOKEN"} & start["env"].keys()
+
+
+@pytest.mark.skipif(os.name != "nt", reason="it needs Windows' cmd")
+def test_a_cmd_file_gets_each_argument_whole(tmp_path):
+    script = tmp_path / "my server.cmd"
+    script.write_text(f"@{subprocess.list2cmdline(mock_server(tmp_path))} %*\n")
+    arguments = ["postgres://db/shop?ssl=require&name=x", "a b", "a|b^c>d", "C:\\notes\\", "50%"]
+    with closing(Upstream([script, *arguments])) as server:
+        server.call("look")
+    assert notes(tmp_path, "starts")[0]["arguments"] == arguments
 
 
 @slow

@@ -1,24 +1,36 @@
-"""The gate in front of the real filesystem and git servers, on scratch folders."""
+"""The gate in front of the real filesystem, git and `everything` servers, on scratch folders."""
 
-import base64
+import json
 import os
+import re
+import shutil
 import signal
+import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from support import ROOT, bodies, call, command, store, verified
+from support import ERAS, ROOT, call, command, verified
 from upstreams import (
     PNG,
+    RawClient,
+    approve,
+    edit,
     eventually,
+    everything_server,
     filesystem_server,
     git_server,
     new_repository,
+    open_items,
+    relayed,
     served,
+    text_of,
     wrap,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="it uses signals")]
 GIT_GATE = ROOT / "examples/git_gate.py"
+LISTS = ["tools/list", "resources/list", "resources/templates/list", "prompts/list"]
 
 
 def noting_its_pid(server, file):
@@ -34,92 +46,153 @@ def approved(client, agent, home, action, inputs, session=None):
     return waiting["session"]
 
 
-@pytest.fixture
-def files(tmp_path):
-    (folder := tmp_path / "files").mkdir()
-    agent = tmp_path / "files_gate.py"
-    wrap(agent, noting_its_pid(filesystem_server(folder), tmp_path / "pid"))
-    return agent, folder
+@contextmanager
+def direct(server):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(server, encoding="utf-8", **pipes) as child:
+        try:
+            yield RawClient(child)
+        finally:
+            child.kill()
 
 
-@pytest.mark.node
-def test_the_filesystem_server_reads_writes_and_edits(files, home):
-    agent, folder = files
-    big, page = folder / "big.txt", "A line of a long file.\n" * 14_000
-    big.write_text(page)
+def tool_call(name, **arguments):
+    return "tools/call", {"name": name, "arguments": arguments}
+
+
+def filesystem_trial(folder):
+    folder.mkdir()
     (folder / "dot.png").write_bytes(PNG)
-    with served(agent, home) as client:
-        for _ in range(3):
-            client.begin("read_text_file", {"path": str(big)})
-        assert [client.next_reply()["output"] for _ in range(3)] == [page] * 3
-        media = {"action": "read_media_file", "inputs": {"path": str(folder / "dot.png")}}
-        _, image = client.result("step", media)["content"]
-        assert (image["mimeType"], base64.b64decode(image["data"])) == ("image/png", PNG)
-        assert b"A line of" not in store(home).read_bytes()
-        assert store(home).stat().st_size < len(page)
+    note = str(folder / "a note.txt")
+    return filesystem_server(folder), [
+        tool_call("read_text_file", path=note),
+        tool_call("write_file", path=note, content="Thé \U0001f375\r\n\0" * 20_000),
+        tool_call("read_text_file", path=note),
+        tool_call("write_file", path=note, content="latte\nmocha\n"),
+        tool_call("edit_file", path=note, edits=[{"oldText": "mocha", "newText": ""}]),
+        tool_call("read_text_file", path=note, head="1"),
+        tool_call("read_media_file", path=str(folder / "dot.png")),
+        tool_call("create_directory", path=str(folder.parent / "outside")),
+        tool_call("directory_tree", path=str(folder)),
+        tool_call("list_allowed_directories"),
+    ]
 
-        edits = [{"oldText": "\n", "newText": ""}]
-        for action, inputs, result in [
-            ("write_file", {"content": page * 2}, page * 2),
-            ("write_file", {"content": ""}, ""),
-            ("write_file", {"content": "\n"}, "\n"),
-            ("edit_file", {"edits": edits}, ""),
-        ]:
-            inputs["path"] = str(big)
-            session = approved(client, agent, home, action, inputs)
-            listed = client.step("list_directory", {"path": str(folder)}, session=session)
-            assert "big.txt" in listed["output"]
-            assert "error" not in client.step(action, inputs, session=session)
-            assert big.read_text() == result
-        assert bodies(home)[-1]["inputs"] == {"path": str(big), "edits": edits}
 
-        denied = client.step("create_directory", {"path": str(folder.parent / "outside")})
-        assert (denied["error"], "Access denied" in denied["output"]) == ("service_error", True)
-    assert verified(home)["ok"]
-    assert "SERVER: 14 tools" in command(agent, "doctor").stdout
+def git_trial(folder):
+    (new_repository(folder) / "a.txt").write_text("a\n")
+    where = {"repo_path": str(folder)}
+    return git_server(folder), [
+        tool_call("git_status", **where),
+        tool_call("git_add", **where, files=["a.txt"]),
+        tool_call("git_diff_staged", **where),
+        tool_call("git_reset", **where),
+        tool_call("git_checkout", **where, branch_name="missing"),
+        tool_call("git_create_branch", **where, branch_name="tea", base_branch=None),
+        tool_call("git_branch", **where, branch_type="local"),
+        tool_call("git_log"),
+    ]
+
+
+def everything_trial(folder):
+    folder.mkdir()
+    prompt = {"type": "ref/prompt", "name": "completable-prompt"}
+    slow = {"name": "trigger-long-running-operation", "arguments": {"duration": 0.2, "steps": 2}}
+    return everything_server(), [
+        tool_call("get-sum", a=1, b=2.5),
+        tool_call("get-sum", a="one"),
+        tool_call("get-tiny-image"),
+        tool_call("get-annotated-message", messageType="error", includeImage=True),
+        tool_call("get-resource-links", count=2),
+        tool_call("get-structured-content", location="Chicago"),
+        ("tools/call", slow | {"_meta": {"progressToken": "p"}}),
+        ("resources/read", {"uri": "demo://resource/static/document/features.md"}),
+        ("resources/read", {"uri": "demo://nothing"}),
+        ("prompts/get", {"name": "args-prompt", "arguments": {"city": "Oslo"}}),
+        ("completion/complete", {"ref": prompt, "argument": {"name": "department", "value": "E"}}),
+    ]
+
+
+def transcript(client, calls):
+    """All that a client is told, less what 2026-07-28 adds to every result."""
+    lists = [method for method in LISTS if method.partition("/")[0] in client.hello["capabilities"]]
+    answers = [client.ask(method) for method in lists]
+    answers += [client.ask(method, **params) for method, params in calls]
+    for result in (answer["result"] for answer in answers if "result" in answer):
+        if client.envelope:
+            assert result.pop("resultType") == "complete"
+            result.pop("ttlMs", None)
+            result.pop("cacheScope", None)
+    progress = [news for news in client.heard if news["method"] == "notifications/progress"]
+    return client.hello.get("instructions"), lists, answers, progress
+
+
+@pytest.mark.parametrize(
+    "trial",
+    [
+        pytest.param(filesystem_trial, marks=pytest.mark.node),
+        git_trial,
+        pytest.param(everything_trial, marks=pytest.mark.node),
+    ],
+)
+def test_a_real_server_says_the_same_through_the_gate(tmp_path, home, trial):
+    file, folder = tmp_path / "my_gate.py", tmp_path / "data"
+    server, calls = trial(folder)
+    wrap(file, server)
+    file.write_text(re.sub(r".*: True,\n", "", file.read_text()))
+    with direct(server) as client:
+        expected = transcript(client, calls)
+    for era in ERAS:
+        shutil.rmtree(folder)
+        trial(folder)
+        with relayed(file, home / era, server, era=era) as client:
+            assert transcript(client, calls) == expected
+        assert verified(home / era)["ok"]
+    assert "tools" in command(file, "doctor", "--", *server).stdout
 
 
 @pytest.mark.node
-def test_the_filesystem_server_killed_in_mid_edit_leaves_a_doubt(files, home, tmp_path):
-    agent, folder = files
-    os.mkfifo(folder / "pipe")  # To edit it, the server must first read it to its end.
-    inputs = {"path": str(folder / "pipe"), "edits": [{"oldText": "a", "newText": "b"}]}
-    with served(agent, home) as client:
-        session = approved(client, agent, home, "edit_file", inputs)
-        client.begin("edit_file", inputs, session=session)
-        with (folder / "pipe").open("w"):  # This returns once the server has opened it.
+def test_the_filesystem_server_killed_in_mid_edit_leaves_a_doubt(home, tmp_path):
+    file, pipe = tmp_path / "files_gate.py", tmp_path / "pipe"
+    server = noting_its_pid(filesystem_server(tmp_path), tmp_path / "pid")
+    wrap(file, server)
+    os.mkfifo(pipe)  # To edit it, the server must first read it to its end.
+    inputs = {"path": str(pipe), "edits": [{"oldText": "a", "newText": "b"}]}
+    with relayed(file, home, server) as client:
+        approve(file, home, client.says("edit_file", **inputs))
+        editing = client.begin("edit_file", **inputs)
+        with pipe.open("w"):  # This returns once the server has opened it.
             os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
-            assert client.next_reply()["error"] == "in_doubt"
-        check_doubt(client, agent, home, session, "list_directory", {"path": str(folder)})
+            assert "may have acted" in text_of(client.finish(editing))
+        assert "pipe" in client.says("list_directory", path=str(tmp_path))
+    assert [item["inputs"] for item in open_items(file, home, "in_doubt")] == [inputs]
 
 
-def check_doubt(client, agent, home, session, read, inputs):
-    """The doubt is on record, and a read, from a new process, helps to look into it."""
-    looked = client.step(read, inputs, session=session)
-    assert (looked.get("error"), looked["status"]) == (None, "in_doubt")
-    assert "in_doubt" in command(agent, "sessions", "ls", "--json", "--home", home).stdout
-    assert verified(home)["ok"]
-    return looked
-
-
-def test_the_git_server_killed_in_mid_commit_leaves_a_doubt(home, tmp_path):
-    repo, agent = new_repository(tmp_path / "repo"), tmp_path / "git_gate.py"
-    wrap(agent, noting_its_pid(git_server(repo), tmp_path / "pid"))
-    (repo / "a.txt").write_text("a\n")
+def test_git_commits_only_what_was_seen_and_a_kill_in_mid_commit_is_a_doubt(home, tmp_path):
+    repo, file = new_repository(tmp_path / "repo"), tmp_path / "git_gate.py"
+    server = noting_its_pid(git_server(repo), tmp_path / "pid")
+    wrap(file, server)
+    rule = {"git_commit": ["git_diff_staged", "repo_path"]}
+    edit(file, "look_first={}", f"look_first={json.dumps(rule)}")
+    for name in "ab":
+        (repo / name).write_text(f"{name}\n")
     hook = repo / ".git/hooks/post-commit"
     hook.parent.mkdir(exist_ok=True)
     hook.write_text("#!/bin/sh\ntouch committed\nsleep 60\n")
     hook.chmod(0o755)
     where = {"repo_path": str(repo)}
-    with served(agent, home) as client:
-        session = client.step("git_add", where | {"files": ["a.txt"]})["session"]
-        client.begin("git_commit", where | {"message": "Add a"}, session=session)
+    with relayed(file, home, server) as client:
+        client.call("git_add", **where, files=["a"])
+        client.call("git_diff_staged", **where)
+        call("git", "add", "b", cwd=repo)
+        assert "Call git_diff_staged" in client.says("git_commit", **where, message="Add")
+        client.call("git_diff_staged", **where)
+        committing = client.begin("git_commit", **where, message="Add")
         eventually(Path(repo, "committed").exists)
         os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
-        assert client.next_reply()["error"] == "in_doubt"
-        assert "Add a" in check_doubt(client, agent, home, session, "git_log", where)["output"]
-        again = client.step("git_commit", where | {"message": "Add a"}, session=session)
-        assert again["error"] == "in_doubt"
+        assert "may have acted" in text_of(client.finish(committing))
+        assert "Add" in client.says("git_log", **where)
+        assert "may have acted" in client.says("git_commit", **where, message="Add")
+    assert verified(home)["ok"]
 
 
 def test_the_example_commits_only_what_was_seen_and_resets_only_after_a_yes(home, tmp_path):

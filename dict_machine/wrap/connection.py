@@ -1,0 +1,301 @@
+"""JSON-RPC with another server, on stdio or over HTTP, as plain dicts.
+
+The SDK's client is not used, because it rejects or drops answers that other clients accept, and
+waits for ever on a line that it cannot read.
+"""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from dict_machine.text import brief
+from dict_machine.values import levels_of
+
+Message = dict[str, Any]
+Listener = Callable[[Message], None]
+
+MAX_ANSWER_BYTES = 200_000_000
+MAX_ANSWER_DEPTH = 200  # The SDK cannot send a client much more.
+NOT_CARRIED_OUT = (307, 308, 401, 403, 405, 413, 429)  # HTTP statuses
+
+# A server should end when its input closes, but some do not, and we may be killed without warning.
+# So a shell watches both processes, and ends the server's process group once either is gone.
+# On Windows, the SDK's job object does the same.
+WATCHDOG = """(
+    trap '' TERM
+    while kill -0 $PPID && kill -0 $$; do command -p sleep 1; done
+    for signal in TERM KILL; do command -p sleep 2; kill -$signal -$$; done
+) </dev/null >/dev/null 2>&1 &
+exec "$@"
+"""
+
+
+class NotSent(Exception):
+    """The server has not acted on a request. The text follows the words "The upstream server"."""
+
+
+class AnswerLost(Exception):
+    """The server may have acted on a request. The text follows the same words."""
+
+
+def read_message(text: str) -> Message:
+    """A line as a message. A line of a server's log is an empty one."""
+    try:
+        message = json.loads(text, strict=False, parse_constant=lambda _: None)  # NaN is no JSON.
+        if re.search(r"\\u[dD][89a-fA-F]", text):  # No client can be sent half an emoji.
+            whole = re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(message, ensure_ascii=False))
+            message = json.loads(whole)
+        if len(list(levels_of(message))) > MAX_ANSWER_DEPTH:
+            raise AnswerLost(f"sent an answer that is nested more than {MAX_ANSWER_DEPTH} deep")
+    except (ValueError, RecursionError):
+        message = None
+    if isinstance(message, dict):
+        return message
+    if re.match(r'\s*\{\s*"(jsonrpc|id|result|error)"', text) or (
+        '"jsonrpc"' in text and '"method"' not in text
+    ):
+        raise AnswerLost("sent an answer that cannot be read")
+    return {}
+
+
+class Connection:
+    """The calls that are open, and what the server has said of itself. A subclass carries them."""
+
+    def __init__(self, on_notification: Listener) -> None:
+        self.on_notification = on_notification
+        self.is_open = True
+        self.ids = count(1)
+        self.open_calls: dict[str, Any] = {}  # The Future of each answer, by its id.
+        self.progress: dict[str, Listener | None] = {}
+        self.hello: Message = {}  # Its answer to the handshake.
+        self.envelope: Message = {}  # From 2026-07-28, what each request carries in `_meta`.
+        self.tools: dict[str, Message] = {}
+
+    async def open(self) -> None:
+        raise NotImplementedError
+
+    async def send(self, message: Message) -> None:
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        raise NotImplementedError
+
+    async def request(
+        self, method: str, params: Message, on_progress: Listener | None = None
+    ) -> Message:
+        """The answer, which has either a "result" or an "error"."""
+        import asyncio
+
+        if not self.is_open:
+            raise NotSent("has ended")
+        number, answer = next(self.ids), asyncio.get_running_loop().create_future()
+        self.open_calls[str(number)], self.progress[str(number)] = answer, on_progress
+        meta = params.get("_meta", {}) | self.envelope
+        if on_progress:
+            meta["progressToken"] = number
+        if meta:
+            params = params | {"_meta": meta}
+        try:
+            await self.send({"jsonrpc": "2.0", "id": number, "method": method, "params": params})
+            return dict(await answer)
+        except asyncio.CancelledError:
+            await self.notify("notifications/cancelled", {"requestId": number})
+            raise
+        finally:
+            del self.open_calls[str(number)], self.progress[str(number)]
+
+    async def notify(self, method: str, params: Message) -> None:
+        with suppress(NotSent, AnswerLost):  # The next request will say what is wrong.
+            await self.send({"jsonrpc": "2.0", "method": method, "params": params})
+
+    async def receive(self, text: str) -> None:
+        """Take one message in. If it is an answer to nobody knows what, raise AnswerLost."""
+        message = read_message(text)
+        answer = self.open_calls.get(str(message.get("id")))
+        match message:
+            case {"jsonrpc": _, "method": "ping", "id": number}:
+                await self.send({"jsonrpc": "2.0", "id": number, "result": {}})
+            case {"jsonrpc": _, "method": _, "id": number}:
+                error = {"code": -32601, "message": "The gate passes no request on to its client."}
+                await self.send({"jsonrpc": "2.0", "id": number, "error": error})
+            case {"method": "notifications/progress", "params": dict(params)}:
+                if listener := self.progress.get(str(params.get("progressToken"))):
+                    listener(params)
+            case {"jsonrpc": _, "method": str()}:
+                self.on_notification(message)
+            case {"jsonrpc": _, "error": error} if message.get("id") is None:
+                raise AnswerLost(f"answered with an error that names no call: {brief(error, 500)}")
+            case _ if not answer or answer.done():  # Its call was cancelled, or this is a log.
+                pass
+            case {"error": {"code": int(), "message": str()} as error}:
+                answer.set_result({"error": error})
+            case {"result": dict(result)}:
+                answer.set_result({"result": result})
+            case {"jsonrpc": _}:
+                answer.set_exception(AnswerLost(f"answered with no result: {brief(message, 500)}"))
+
+
+def through_cmd(words: Sequence[str], env: dict[str, str]) -> list[str]:
+    """Windows runs a .cmd file with cmd, to which & and % are syntax unless they come like this."""
+    quoted = [re.sub(r'(\\*)("|$)', r"\1\1\2\2", word) for word in words]
+    env["UPSTREAM_COMMAND"] = " ".join(f'"{word}"' for word in quoted)
+    return [os.environ.get("COMSPEC", "cmd.exe"), "/d", "/v:off", "/c", "%UPSTREAM_COMMAND%"]
+
+
+class StdioConnection(Connection):
+    def __init__(
+        self, on_notification: Listener, words: list[str], env: Mapping[str, str], cwd: str
+    ) -> None:
+        super().__init__(on_notification)
+        self.words, self.env, self.cwd = words, env, cwd
+
+    async def open(self) -> None:
+        import asyncio
+
+        from anyio import open_process
+        from mcp.client.stdio import get_default_environment
+        from mcp.os.win32.utilities import create_windows_process
+
+        words, env = self.words, get_default_environment() | {**self.env}
+        if os.name == "posix":
+            words = ["/bin/sh", "-c", WATCHDOG, "upstream", *words]
+            self.process: Any = await open_process(
+                words, env=env, stderr=None, cwd=self.cwd, start_new_session=True
+            )
+        else:
+            if words[0].lower().endswith((".cmd", ".bat")):
+                words = through_cmd(words, env)
+            program, *rest = words
+            self.process = await create_windows_process(program, rest, env, sys.stderr, self.cwd)
+        self.reading = asyncio.create_task(self.read_lines())
+
+    async def read_lines(self) -> None:
+        from anyio.streams.buffered import BufferedByteReceiveStream
+
+        lines, why = BufferedByteReceiveStream(self.process.stdout), "ended before it answered"
+        with suppress(Exception):  # However its output ends, no call may be left waiting.
+            while self.is_open:
+                line = await lines.receive_until(b"\n", MAX_ANSWER_BYTES)
+                try:
+                    await self.receive(line.decode("utf-8-sig", errors="replace"))
+                except AnswerLost as lost:
+                    # With several calls open, a later answer could be taken for the wrong one.
+                    self.is_open = len(self.open_calls) <= 1
+                    self.end_calls(str(lost))
+        self.is_open = False
+        self.end_calls(why)
+        await self.close()
+
+    def end_calls(self, why: str) -> None:
+        for answer in self.open_calls.values():
+            if not answer.done():
+                answer.set_exception(AnswerLost(why))
+
+    async def send(self, message: Message) -> None:
+        from anyio import BrokenResourceError, ClosedResourceError
+
+        try:
+            await self.process.stdin.send(json.dumps(message).encode() + b"\n")
+        except (OSError, BrokenResourceError, ClosedResourceError):
+            self.is_open = False
+            self.end_calls("stopped reading its input")
+
+    async def close(self) -> None:
+        import asyncio
+
+        from mcp.os.win32.utilities import close_process_job
+
+        self.is_open = False
+        with suppress(Exception):  # It has ended already, or it does not end when it is asked.
+            async with asyncio.timeout(2):
+                await self.process.stdin.aclose()
+                await self.process.wait()
+        with suppress(ProcessLookupError):
+            self.process.kill()
+        close_process_job(self.process)
+
+
+class HttpConnection(Connection):
+    def __init__(self, on_notification: Listener, url: str, headers: Mapping[str, str]) -> None:
+        super().__init__(on_notification)
+        self.url, self.headers = url, headers
+
+    async def open(self) -> None:
+        import httpx2
+
+        # A call on a connection that the server is just closing for idleness would be in doubt.
+        limits = httpx2.Limits(max_connections=None, keepalive_expiry=1)
+        timeout = httpx2.Timeout(None, connect=10)
+        self.url = str(httpx2.URL(self.url))
+        self.client = httpx2.AsyncClient(headers=self.headers, limits=limits, timeout=timeout)
+        self.client.headers["accept"] = "application/json, text/event-stream"
+
+    def headers_for(self, message: Message) -> dict[str, str]:
+        from mcp.shared import inbound
+
+        version = self.envelope.get("io.modelcontextprotocol/protocolVersion")
+        if not version:
+            version = self.hello.get("protocolVersion")
+            return {"mcp-protocol-version": str(version)} if version else {}
+        method, params = message.get("method", ""), message.get("params", {})
+        headers = {"mcp-protocol-version": version, "mcp-method": method}
+        if name := params.get(inbound.NAME_BEARING_METHODS.get(method)):
+            headers["mcp-name"] = inbound.encode_header_value(name)
+        if method == "tools/call" and name in self.tools:
+            mirrored = inbound.x_mcp_header_map(self.tools[name].get("inputSchema"))
+            headers |= inbound.mcp_param_headers(mirrored, params["arguments"])
+        return headers
+
+    async def send(self, message: Message, may_move: bool = True) -> None:
+        import httpx2
+
+        options: Any = {"json": message, "headers": self.headers_for(message)}
+        try:
+            async with self.client.stream("POST", self.url, **options) as response:
+                moved = str(response.next_request and response.next_request.url)
+                # Only a slash may differ, so our headers never go to another host.
+                is_near = moved.rstrip("/") == self.url.rstrip("/")
+                if not (may_move and is_near and response.status_code in (307, 308)):
+                    return await self.read_response(message, response)
+        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
+            raise NotSent(f"cannot be reached ({type(error).__name__})") from None
+        except httpx2.HTTPError as error:  # Its text could quote the URL, with any secret in it.
+            raise AnswerLost(f"broke the connection ({type(error).__name__})") from None
+        self.url = moved
+        await self.send(message, may_move=False)
+
+    async def read_response(self, message: Message, response: Any) -> None:
+        from httpx2 import EventSource
+
+        status, kind = response.status_code, response.headers.get("content-type", "").lower()
+        if status in (400, 404) and "mcp-session-id" in self.client.headers:
+            self.is_open = False
+            raise NotSent(f"no longer knows our session (HTTP {status})")
+        if status in NOT_CARRIED_OUT:
+            raise NotSent(f"answered HTTP {status} {response.reason_phrase}")
+        if "mcp-session-id" in response.headers:
+            self.client.headers["mcp-session-id"] = response.headers["mcp-session-id"]
+        if not ("id" in message and "method" in message):
+            return
+        answer = self.open_calls[str(message["id"])]
+        if status < 500 and kind.startswith("application/json"):
+            await self.receive((await response.aread()).decode("utf-8-sig", errors="replace"))
+        elif status < 500 and kind.startswith("text/event-stream"):
+            async for event in EventSource(response, MAX_ANSWER_BYTES):
+                await self.receive(event.data)
+                if answer.done():
+                    break
+        if not answer.done():
+            raise AnswerLost(f"sent no answer in its response (HTTP {status})")
+
+    async def close(self) -> None:
+        with suppress(Exception):  # It is only a courtesy to end our session.
+            if self.is_open and "mcp-session-id" in self.client.headers:
+                await self.client.delete(self.url, headers=self.headers_for({}), timeout=2)
+        self.is_open = False
+        await self.client.aclose()
