@@ -44,6 +44,7 @@ NOTHING, SESSION, STORE = (FLAT, FLAT), (FLAT, LINEAR), (LINEAR, LINEAR)
 COMMANDS = {
     "approvals": NOTHING,
     "watch --once": NOTHING,
+    "approve": NOTHING,
     "approve {request}": NOTHING,
     "reject {request}": NOTHING,
     "settle {doubt} --happened": NOTHING,
@@ -64,6 +65,7 @@ COMMANDS = {
     "status": STORE,
     "export": STORE,
     "verify": STORE,
+    "reindex": STORE,
     "doctor": STORE,
     "demo": STORE,
 }
@@ -166,7 +168,7 @@ def quietly():
 def run_command(words, home):
     """With a person at a terminal, who says yes, or quits `play`."""
     keyboard, terminal = os.openpty()
-    os.write(keyboard, b"quit\n" if words[0] == "play" else b"y\n")
+    os.write(keyboard, b"quit\n" if words[0] == "play" else b"y\n" * 10)
     argv = ["growth", *words, "--home", str(home)]
     with open(terminal) as stdin, patch.multiple(sys, argv=argv, stdin=stdin), quietly():
         try:
@@ -319,7 +321,7 @@ def main():
     parser.add_argument("--size", type=int, default=150, help="tasks in the usual store")
     parser.add_argument("--only", default="", metavar="PATTERN", help="the cases that match it")
     options = parser.parse_args()
-    kept = []
+    cases, kept = all_cases(), []
     with TemporaryDirectory() as folder:
         stores = {}
         for shape in SHAPES:
@@ -327,7 +329,7 @@ def main():
             stores[shape] = [fill(Path(folder, f"{shape}{size}"), shape, size) for size in sizes]
         print(f"{options.size:,} tasks and {10 * options.size:,}, in milliseconds")
         print(f"{'':34} shape       CPU  CPU, 10x     clock  and, 10x growth limit")
-        for title, (measure, limits) in all_cases().items():
+        for title, (measure, limits) in cases.items():
             for shape, limit in zip(SHAPES, limits, strict=True):
                 if re.search(options.only, title):
                     kept.append(show(title, shape, *map(measure, stores[shape]), limit))
