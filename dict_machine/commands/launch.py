@@ -25,11 +25,9 @@ def launch_words(file: Path) -> tuple[str, ...]:
 
 def shell_line(words: Sequence[str]) -> str:
     """A command as a person must type it here. Windows' cmd knows only double quotes."""
-    if os.name == "nt":
-        return " ".join(
-            word if re.fullmatch(r"[\w:./\\-]+", word) else f'"{word}"' for word in words
-        )
-    return shlex.join(words)
+    if os.name != "nt":
+        return shlex.join(words)
+    return " ".join(word if re.fullmatch(r"[\w:./\\-]+", word) else f'"{word}"' for word in words)
 
 
 def typed_command(agent: Agent, ledger: Ledger, words: str) -> str:

@@ -59,7 +59,8 @@ def say_reply(reply: Reply) -> None:
             say(f"  ok, seq {reply['seq']}: {brief(reply['state'], 500)}", GREEN)
         for name in sorted(reply.keys() - USUAL_KEYS):
             say(f"  {name}: {brief(reply[name], 2000)}")
-    say(f"  next: {', '.join(reply.get('valid_next_actions', [])) or 'nothing'}", DIM)
+    if "valid_next_actions" in reply:  # An agent's own tool may know of no session.
+        say(f"  next: {', '.join(reply['valid_next_actions']) or 'nothing'}", DIM)
 
 
 # ---- demo ----------------------------------------------------------------------------------------
@@ -361,7 +362,7 @@ def play_at_prompt(
             continue
         try:
             if begins_new_session(gate, typed_call(agent, line, None), session):
-                session = gate.current = None
+                session = None
             reply = send(typed_call(agent, line, session))
         except (ValueError, RecursionError) as error:
             say(f"  Cannot read that line: {error}.", RED)
@@ -381,7 +382,7 @@ def play_at_prompt(
 )
 def play_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Take the model's place at a prompt."""
-    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():  # Not the code page.
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
     gate = Gate(agent.machine, ledger)
     session = options.session and ledger.resolve(options.session)

@@ -3,12 +3,15 @@
 import json
 import re
 import shlex
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
 from commands.test_docs import Shell, posix_only
 from support import COFFEE, ROOT, TRIAGE, bodies, command
 
+from dict_machine.commands.launch import shell_line
 from dict_machine.commands.play import typed_inputs
 
 REFUND = ROOT / "examples/refund_agent.py"
@@ -100,8 +103,10 @@ def test_piped_text_is_utf8_in_any_code_page(home):
     assert bodies(home)[0]["inputs"]["item"] == "café"
 
 
-def test_only_a_first_action_leaves_a_finished_session(home):
-    play(COFFEE, home, "take_order tea", "take_order tea", "cancel", "pay 5", "take_order mocha")
+@pytest.mark.parametrize("flags", [[], pytest.param(["--wire"], marks=pytest.mark.slow)])
+def test_only_a_first_action_leaves_a_finished_session(home, flags):
+    lines = "take_order tea", "take_order tea", "cancel", "pay 5", "take_order mocha"
+    play(COFFEE, home, *lines, flags=flags)
     *earlier, last = bodies(home)
     assert len({body["session"] for body in earlier}) == 1
     assert not last["refused"] and last["session"] != earlier[0]["session"]
@@ -117,6 +122,12 @@ def test_the_player_approves_rejects_or_leaves_a_request(tmp_path, answer, last)
         shell.run(f"python {shlex.quote(str(REFUND))} play --home .", typed)
     newest = bodies(tmp_path)[-1]
     assert newest.get("phase", newest["action"]) == last
+
+
+def test_a_command_that_is_printed_can_be_typed_in_this_systems_shell():
+    words = [sys.executable, "-c", "import sys; print(sys.argv[1:])", "my gate.py", "R&D's"]
+    done = subprocess.run(shell_line(words), shell=True, capture_output=True, text=True, timeout=60)
+    assert done.stdout == f"{words[3:]}\n"
 
 
 def test_a_piped_answer_decides_nothing(home):
