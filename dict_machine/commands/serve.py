@@ -154,8 +154,9 @@ def serve_command(
         partial(typed_command, agent, ledger),
         options.wait,
     )
-    with closing(Workers(in_order=on_stdio)) as workers:
-        handlers = make_handlers(agent, ledger, settings, workers)
+    workers = Workers(in_order=on_stdio)
+    handlers = make_handlers(agent, ledger, settings, workers)
+    with closing(handlers.notices), closing(workers):
         server = handlers.build_server()
         if on_stdio:
             serve_stdio(server, workers)

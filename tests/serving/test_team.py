@@ -14,6 +14,7 @@ import time
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from select import select
 
 import pytest
 from support import (
@@ -231,6 +232,79 @@ def test_a_notice_that_fails_costs_the_step_nothing(home, teller, logged):
         reply = client.step(*LARGE, session=client.step(*LOOK_UP)["session"])
         log = client.child.communicate()[1]
     assert reply["error"] == "awaiting_approval" and logged in log and "secret" not in log
+
+
+FLAKY_TELLER = """
+import os, sys, time
+folder = sys.argv[1]
+outcome = "failed" if os.path.exists(folder + "/down") else "told"
+with open(folder + "/tries", "a") as tries:
+    print(outcome, time.time(), file=tries)
+sys.exit(outcome == "failed")
+"""
+
+
+class FlakyService:
+    """A notice command that fails until the file `down` is deleted."""
+
+    def __init__(self, folder):
+        self.down, self.log = folder / "down", folder / "tries"
+        self.down.touch()
+        self.log.touch()
+        self.flags = "--on-wait", shlex.join([sys.executable, "-c", FLAKY_TELLER, str(folder)])
+
+    def column(self, number):
+        return [line.split()[number] for line in self.log.read_text().splitlines()]
+
+
+@pytest.mark.slow
+def test_a_failed_notice_is_tried_less_and_less_often_until_it_succeeds(desk, home, tmp_path):
+    service = FlakyService(tmp_path)
+    ask(desk)
+    with wire(REFUNDS, home, *service.flags) as client:
+        eventually(lambda: len(service.column(0)) == 2)
+        service.down.unlink()
+        eventually(lambda: "told" in service.column(0))
+        log = client.child.communicate()[1]
+    first, second, third = map(float, service.column(1))
+    assert second - first >= 2 and third - second >= 4
+    assert log.count("waits for approval") == 1 and log.count("failed with exit code 1") == 2
+
+
+@pytest.mark.slow
+def test_the_next_server_tells_of_what_still_waits_and_was_never_told(desk, home, tmp_path):
+    service = FlakyService(tmp_path)
+    decided, _ = ask(desk), ask(desk)
+
+    def serve_until_it_has_looked(items):
+        with wire(REFUNDS, home, *service.flags) as client:
+            assert all("waits for approval" in client.child.stderr.readline() for _ in range(items))
+            client.child.communicate()
+
+    serve_until_it_has_looked(2)
+    assert set(service.column(0)) == {"failed"}
+    desk.reject(decided, by="the lead")
+    service.down.unlink()
+    serve_until_it_has_looked(1)
+    serve_until_it_has_looked(1)
+    assert service.column(0).count("told") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["kill", "terminate", "the time limit"])
+def test_a_notice_and_its_children_end_with_the_server_or_in_time(desk, home, tmp_path, ending):
+    os.mkfifo(pipe := tmp_path / "pipe")  # It stays open for as long as any of them lives.
+    script = 'exec >"$0"; sleep 600 & echo begun' + ("; wait" if ending == "kill" else "")
+    ask(desk)
+    with (
+        wire(REFUNDS, home, "--on-wait", shlex.join(["sh", "-c", script, str(pipe)])) as client,
+        pipe.open() as output,
+    ):
+        assert output.readline() == "begun\n"
+        assert not select([output], [], [], 0.5)[0]  # A child gets its time.
+        if ending != "the time limit":
+            getattr(client.child, ending)()
+        assert select([output], [], [], 60)[0] and output.read() == ""
 
 
 def test_the_desktop_notice_in_the_docs_names_the_item(tmp_path):
