@@ -15,7 +15,7 @@ from itertools import count
 from threading import Event
 from typing import Any, NamedTuple
 
-from dict_machine.approvals import check_decidable
+from dict_machine.approvals import check_decidable, still_waits
 from dict_machine.callers import Caller, Default
 from dict_machine.errors import Cancelled, Refusal, excerpt, refusal
 from dict_machine.gate import CallOptions, Gate
@@ -67,12 +67,11 @@ def question_about(seq: int, gate: Gate) -> str | None:
 
 def is_undecided(seq: int, gate: Gate) -> bool:
     try:
-        check_decidable(gate.machine, gate.ledger, seq, approves=True)
-    except Refusal:
+        return still_waits(gate.machine, gate.ledger, seq)
+    except Refusal:  # The next try will say why.
         return False
     except LedgerError:  # The store may only be busy.
-        pass
-    return True
+        return True
 
 
 def remember(table: dict[str, Any], key: str, value: Any, most: int) -> None:

@@ -5,6 +5,7 @@ import json
 import queue
 import time
 from contextlib import ExitStack, closing, contextmanager
+from datetime import timedelta
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -101,6 +102,18 @@ def test_two_calls_that_wait_for_one_approval_run_once(home, person):
         person.approve(first.seq, by="the lead")
         assert sorted("error" in call.reply() for call in (first, second)) == [False, True]
     assert [entry.get("phase") for entry in bodies(home)].count("intent") == 1
+
+
+@pytest.mark.slow
+def test_a_lasting_approval_frees_the_callers_other_waiting_calls(home, person):
+    with client_of("stdio", NEW, home, *LONG) as client:
+        other = OpenCall(client, amount=210)
+        first = OpenCall(client)
+        first.future.cancel()
+        time.sleep(SEVERAL_LOOKS)
+        person.approve(first.seq, by="the lead", lasts=timedelta(hours=1))
+        assert other.reply()["state"]["stage"] == "refunded"
+    assert "210.00" in (home / "bank.log").read_text()
 
 
 def test_when_the_time_is_up_the_request_still_waits(home, person):
