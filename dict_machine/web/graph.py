@@ -118,23 +118,19 @@ class GraphLayout:
         x = self.x[spot] + place * min(44, self.width[spot] * 0.7 / len(side))
         return round(x), self.tops[row] + self.heights[row] * (far_row > row)
 
-    def edge_shapes(self, source: str, target: str) -> list[Html]:
-        style, row = (
-            "path.guarded" if self.machine.edges[source][target] else "path",
-            self.row[source],
-        )
+    def edge_paths(self, source: str, target: str) -> tuple[str, str]:
+        """The line and the arrowhead, as SVG path data."""
         if source == target:
-            x, y = round(self.x[source] + self.width[source] / 2), self.tops[row] + 34
-            line, head = f"M{x} {y - 24}c42 -14 42 30 12 24", f"M{x + 3} {y}l10 -5v10z"
-            return [tag(style, d=line), tag("path.head", d=head)]
-        way, line = 1 if self.row[target] > row else -1, ""
+            x, y = round(self.x[source] + self.width[source] / 2), self.tops[self.row[source]] + 34
+            return f"M{x} {y - 24}c42 -14 42 30 12 24", f"M{x + 3} {y}l10 -5v10z"
+        way, line = 1 if self.row[target] > self.row[source] else -1, ""
         for one, other in pairwise(self.routes[source, target]):
             (x0, y0), (x1, y1) = self._port(one, other, way), self._port(other, one, way)
             if other == target:  # Leave room for the arrowhead, and make no tiny bend.
                 x1, y1 = x0 if abs(x1 - x0) < 14 else x1, y1 - 12 * way
             middle = (y0 + y1) / 2
             line += f"{'L' if line else 'M'}{x0} {y0}C{x0} {middle} {x1} {middle} {x1} {y1}"
-        return [tag(style, d=line), tag("path.head", d=f"M{x1 - 5} {y1}h10l-5 {10 * way}z")]
+        return line, f"M{x1 - 5} {y1}h10l-5 {10 * way}z"
 
     def action_shapes(self, action: str, mark: str) -> Iterator[Html]:
         x, width, row = round(self.x[action]), round(self.width[action]), self.row[action]
@@ -158,7 +154,9 @@ layout_of = cache(GraphLayout)
 def graph_picture(machine: Machine, marks: Marks, *more: Html) -> Html:
     layout, parts = layout_of(machine), list(more)
     for edge in sorted(layout.routes, key=marks.__contains__):  # A marked edge lies on top.
-        parts.append(tag(f"g.{marks.get(edge, 'plain')}", layout.edge_shapes(*edge)))
+        line, head = layout.edge_paths(*edge)
+        shaft = tag("path.guarded" if machine.edges[edge[0]][edge[1]] else "path", d=line)
+        parts.append(tag(f"g.{marks.get(edge, 'plain')}", shaft, tag("path.head", d=head)))
     for action in [START, *machine.actions]:
         mark = marks.get(action, "plain")
         parts.append(tag(f"g.{mark}", layout.action_shapes(action, mark)))

@@ -195,9 +195,8 @@ def decisions_page(visit: Visit) -> Iterator[object]:
     for decision in decisions:
         reason = decision["kind"] == "rejection" and decision["inputs"].get("reason")
         said = phase_text(decision) + (f": {reason}" if reason else "")
-        rows.append(
-            entry_cells(decision, visit.ledger.entry(decided_seq(decision)) or decision, said)
-        )
+        call = visit.ledger.entry(decided_seq(decision)) or decision
+        rows.append(entry_cells(decision, call, said))
     headings = ["Seq", "Decided (UTC)", "Result", "Call", "Decision"]
     yield tag("h1", "Decisions")
     yield html_table(headings, rows) if rows else card("plain", "Nothing has been decided"), pager
@@ -218,7 +217,7 @@ def graph_marks(history: Sequence[Entry], session: Session, items: Iterable[Item
     marks: Marks = dict.fromkeys([*path, *pairwise(path)], "done")
     for action in open_actions(session):
         marks |= {action: "next", (here, action): "next"}
-    if history and history[-1]["refused"]:
+    if history and history[-1]["kind"] == "refusal":
         marks[history[-1]["action"]] = "refused"
     return marks | {here: "now"} | {item.entry["action"]: item.status for item in items}
 
@@ -229,7 +228,8 @@ def allowed_text(label: str, session: Session) -> list[object]:
 
 def refusal_card(visit: Visit, recent: list[Entry]) -> Iterator[Html]:
     """It stays for a few steps, since a model often mends its call before the page reloads."""
-    refusals = [e for e in recent if e["refused"] and e["refusal_reason"] != "awaiting_approval"]
+    refusals = [e for e in recent if e["kind"] == "refusal"]  # A doubt is none: it may have acted.
+    refusals = [e for e in refusals if e.get("refusal_reason") != "awaiting_approval"]
     for refused in refusals[-1:]:
         machine, history = visit.agent.machine, visit.ledger.history(refused["session"] or "")
         lines = [tag("code", call_text(refused)), refused.get("message")]
@@ -277,8 +277,8 @@ def found_sessions(visit: Visit, status: str, words: str) -> Iterator[str]:
     """The newest first. Each filter starts from the few entries that can lead to such a session."""
     ledger, seen = visit.ledger, {None}
     entries: Iterable[Entry] = [item.entry for item in reversed(visit.items)]
-    if words:  # The stored JSON escapes much else, so SQLite looks only for letters and digits.
-        pattern = re.sub("[^A-Za-z0-9]+", "%", f" {words} ")
+    if words:  # SQLite passes over whatever the stored JSON escapes, and we check what it finds.
+        pattern = re.sub(r'[^ -~]|["\\]', "%", f"%{words}%")
         entries = (entry for entry in ledger.like(pattern) if entry_mentions(entry, words))
     elif status == "open":
         entries = ledger.unfinished(newest=True)

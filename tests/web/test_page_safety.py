@@ -2,6 +2,8 @@
 
 import re
 from contextlib import closing
+from http.client import HTTPConnection
+from select import select
 from urllib.parse import urlsplit
 
 import claims_agent
@@ -144,6 +146,14 @@ def test_a_bad_request_gets_a_plain_error(claims, site, home):
     for length in "-1", "1000001", "²":
         assert site.post({}, Content_Length=length).status == 400
     assert bodies(home) == before
+
+
+def test_a_stalled_browser_holds_up_neither_a_step_nor_another_view(claims, site):
+    with closing(HTTPConnection(site.host)) as stalled:
+        stalled.request("POST", site.folder + "decide", headers={"Content-Length": "9"})
+        ask_to_pay(claims)
+        assert "is waiting" in site.get().text
+        assert not select([stalled.sock], [], [], 0)[0]  # It has not been cut off yet.
 
 
 def test_a_port_that_is_taken_is_one_line(site, home):

@@ -166,6 +166,13 @@ def test_the_live_view_follows_the_newest_session(coffee, home):
         assert "What may follow: fulfill" in page.text and marks_in(page)["take_order"] == "done"
 
 
+def test_a_call_that_may_have_acted_is_not_called_refused(claims, site):
+    seq = leave_in_doubt(claims)
+    page = site.get("live")
+    assert f"Seq {seq} is in doubt" in page.text and "Refused" not in page.text
+    assert marks_in(page)["pay_out"] == "in_doubt"
+
+
 def test_sessions_are_searched_filtered_and_paged(claims, site):
     begun = {}
     with claims.ledger.writing():
