@@ -957,9 +957,24 @@ class Ledger:
             yield from batch
             if size <= BATCH_BYTES:
                 return
-            if batch[-1][0] <= after:
-                raise LedgerError(f"Cannot use {self.path}: its entries are out of order.")
-            after = batch[-1][0]
+            after = self._in_range(batch[-1][0], after, MAX_SEQ)
+
+    def _in_range(self, seq: object, after: int, before: int) -> int:
+        """A damaged file can give a row that was not asked for, and so make a loop endless."""
+        if not (isinstance(seq, int) and after < seq < before):
+            raise LedgerError(f"Cannot use {self.path}: its rows are out of order. Run verify.")
+        return seq
+
+    def _pages(
+        self, query: str, *values: object, after: int = 0, newest: bool = False, size: int = 1
+    ) -> Iterator[list[Any]]:
+        """The rows of a query whose first column is seq. No lock is held between two pages."""
+        query += f" AND seq > ? AND seq < ? ORDER BY seq {'DESC' if newest else 'ASC'} LIMIT {size}"
+        before = MAX_SEQ
+        while page := self._query(query, *values, after, before):
+            seq = self._in_range(page[-1][0], after, before)
+            after, before = (after, seq) if newest else (seq, before)
+            yield page
 
     def _decode(self, row: Row) -> Entry:
         entry = decode_row(row, self.key)
@@ -997,13 +1012,9 @@ class Ledger:
         self, field: str, value: str, after: int = 0, newest: bool = False
     ) -> Iterator[Entry]:
         """The entries with that value, oldest or newest first. It is quick for INDEXED fields."""
-        order = "DESC" if newest else "ASC"
-        place = INDEXED.get(field) or json_field(field)
-        condition = f"{place} = ? AND seq > ? AND seq < ? ORDER BY seq {order} LIMIT 1"
-        before = MAX_SEQ
-        while found := self._fetch(condition, value, after, before):
-            entry = found[0]
-            after, before = (after, entry["seq"]) if newest else (entry["seq"], before)
+        query = f"{SELECT_ROWS} WHERE {INDEXED.get(field) or json_field(field)} = ?"
+        for [row] in self._pages(query, value, after=after, newest=newest):
+            entry = self._decode(row)
             if "fault" in entry or entry.get(field) == value:
                 yield entry
 
@@ -1017,28 +1028,19 @@ class Ledger:
 
         It checks no hash, so it is quick enough for a search. Read again what it finds.
         """
-        query = (
-            "SELECT seq, json_extract(body, '$.topic', '$.inputs') FROM entries"
-            f" WHERE {INDEXED['action']} = ? AND seq > ? ORDER BY seq LIMIT 200"
-        )
-        after = 0
-        while batch := self._query(query, action, after):
-            after = batch[-1][0]
-            for topic, inputs in (PLAIN_JSON.raw_decode(pair)[0] for _, pair in batch):
+        query = "SELECT seq, json_extract(body, '$.topic', '$.inputs') FROM entries"
+        for page in self._pages(f"{query} WHERE {INDEXED['action']} = ?", action, size=200):
+            for topic, inputs in (PLAIN_JSON.raw_decode(pair)[0] for _, pair in page):
                 if isinstance(topic, str) and isinstance(inputs, dict):
                     yield topic, inputs
 
     def like(self, *patterns: str, after: int = 0) -> Iterator[Entry]:
         """The entries whose body is LIKE any of these patterns, newest first, read in batches."""
         matches = " OR ".join(["body LIKE ?"] * len(patterns))
-        query = "SELECT seq FROM entries WHERE seq > ? AND seq < ? ORDER BY seq DESC LIMIT 2000"
-        before = MAX_SEQ
-        while batch := self._query(f"SELECT min(seq), max(seq) FROM ({query})", after, before):
-            if (before := batch[0][0]) is None:
-                return
-            condition = f"seq BETWEEN ? AND ? AND ({matches}) ORDER BY seq DESC"
-            rows = self._query(f"{SELECT_ROWS} WHERE {condition}", *batch[0], *patterns)
-            yield from map(self._decode, rows)
+        query = f"{SELECT_ROWS} WHERE seq BETWEEN ? AND ? AND ({matches}) ORDER BY seq DESC"
+        seqs = "SELECT seq FROM entries WHERE true"
+        for page in self._pages(seqs, after=after, newest=True, size=2000):
+            yield from map(self._decode, self._query(query, *page[-1], *page[0], *patterns))
 
     def has_session(self, session: str) -> bool:
         return bool(self._query("SELECT 1 FROM entries WHERE session = ? LIMIT 1", session))
@@ -1072,6 +1074,8 @@ class Ledger:
     def history(self, session: str) -> list[Entry]:
         """A session's entries, after those that it inherits. Empty if there is no such session."""
         parts = [self.own_entries(session)]
+        if not parts[0] and self.has_session(session) and not self.own_entries(session):
+            raise LedgerError(f"Cannot use {self.path}: an index names a lost entry. Run verify.")
         if self._lost_tail(parts[0]):
             parts[0][-1].setdefault("fault", "tail")
         while parts[-1] and (seq := parts[-1][0].get("inherits")) is not None:
@@ -1090,31 +1094,24 @@ class Ledger:
 
     def sessions(self) -> Iterator[str]:
         """Every session, the most recently used first."""
-        query = "SELECT seq, CAST(session AS TEXT) FROM entries WHERE seq < ? ORDER BY seq DESC"
-        seen: set[str | None] = {None}
-        before = MAX_SEQ
-        while batch := self._query(f"{query} LIMIT 500", before):
-            for _, session in batch:
-                if session not in seen:
-                    seen.add(session)
-                    if self.has_session(session):  # Not so if the column has been mangled.
-                        yield session
-            before = batch[-1][0]
+        query = "SELECT seq, CAST(session AS TEXT) FROM entries WHERE session IS NOT NULL"
+        seen = set()
+        for _, session in chain.from_iterable(self._pages(query, newest=True, size=500)):
+            if session not in seen:
+                seen.add(session)
+                if self.has_session(session):  # Not so if the column has been mangled.
+                    yield session
 
     def unfinished(
         self, with_topic: bool = False, newest: bool = False, owner: str | None = None
     ) -> Iterator[Entry]:
         """The last entry of each open session, the longest idle (or the newest) first."""
         self._need_table("unfinished")
-        beyond, order, seq = ("<", "DESC", MAX_SEQ) if newest else (">", "ASC", 0)
-        query = f"SELECT seq FROM unfinished WHERE seq {beyond} ?"
-        if with_topic:
-            query += " AND topic IS NOT NULL"
+        query = f"SELECT seq FROM unfinished WHERE {'topic IS NOT NULL' if with_topic else 'true'}"
         if owner:
             query += f" AND session IN (SELECT session FROM entries WHERE {INDEXED['owner']} = ?)"
         owners = [owner] if owner else []
-        while found := self._query(f"{query} ORDER BY seq {order} LIMIT 1", seq, *owners):
-            seq = found[0][0]
+        for [(seq,)] in self._pages(query, *owners, newest=newest):
             if entry := self.entry(seq):
                 yield entry
 
