@@ -2,14 +2,16 @@
 
     python benchmarks/once.py PYTHON
 
-PYTHON belongs to an environment that has ctrlrun==0.12.2. The two take turns, and each figure is a
-median. Stores go in the temporary folder, which should be on a real disk.
+PYTHON belongs to an environment that has ctrlrun==0.12.2. It is timed as it comes, and with
+synchronous=FULL. The three take turns, and each figure is a median. Stores go in the temporary
+folder, which should be on a real disk.
 """
 
 import json
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -36,17 +38,26 @@ def time_a_refund(gate, order):
     return took
 
 
-def compare(python, folder):
-    ours, theirs, orders = [], [], count()
-    command = [python, Path(__file__).absolute().with_name("ctrlrun_refund.py")]
+def start_rival(python, folder, setting):
+    (home := Path(folder, setting)).mkdir()
+    command = [python, Path(__file__).absolute().with_name("ctrlrun_refund.py"), setting]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with MACHINE.open(folder) as gate, subprocess.Popen(command, cwd=folder, **pipes) as rival:
+    return subprocess.Popen(command, cwd=home, **pipes)
+
+
+def compare(python, folder):
+    ours, theirs, orders = [], {"NORMAL": [], "FULL": []}, count()
+    with MACHINE.open(folder) as gate, ExitStack() as stack:
+        rivals = {name: stack.enter_context(start_rival(python, folder, name)) for name in theirs}
         for _ in range(ROUNDS):
-            print(CALLS_A_ROUND, file=rival.stdin, flush=True)
-            theirs += json.loads(rival.stdout.readline())
+            for name, rival in rivals.items():
+                print(CALLS_A_ROUND, file=rival.stdin, flush=True)
+                theirs[name] += json.loads(rival.stdout.readline())
             ours += [time_a_refund(gate, next(orders)) for _ in range(CALLS_A_ROUND)]
-    ours, theirs = median(ours) * 1000, median(theirs) * 1000
-    print(f"CTRLRun {theirs:.2f} ms, ours {ours:.2f} ms: {ours / theirs:.2f}x")
+    print(f"ours {median(ours) * 1000:.2f} ms")
+    for name, times in theirs.items():
+        ratio = median(ours) / median(times)
+        print(f"CTRLRun with synchronous={name} {median(times) * 1000:.2f} ms: {ratio:.2f}x")
 
 
 if __name__ == "__main__":
