@@ -18,6 +18,7 @@ SCRIPT = ROOT / "need_coffee.py"
 RELEASES = {
     "0.1.0": ROOT / "tests" / "stored_data" / "recovery_1b6d4eb",
     "0.2.0": ROOT / "tests" / "stored_data" / "recovery_aa8cf74",
+    "0.3.0": ROOT / "tests" / "stored_data" / "recovery_c03940a",
 }
 # Imported and without site packages, as the installed hook is, so that it starts quickly.
 LAUNCH = "import sys; sys.path.append(sys.argv.pop(1)); from need_coffee import main; main()"

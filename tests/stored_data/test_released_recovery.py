@@ -13,6 +13,8 @@ from need_coffee_support import RELEASES, ROOT, cli, failed, ok, report, sql, st
 import need_coffee
 
 BUILD = failed("sh", "make", "no rule for app")
+TRACE = "test_sum failed\nassert 1200 == 1250 on Python 3.11\n1 failed in 0.52s"
+TESTS, READ = failed("sh", "pytest", TRACE), ok("read", "a.c", "int b = 1024;\nint a;")
 MAKE = {"tool_name": "Bash", "tool_input": {"command": "make app 2>&1"}}
 
 
@@ -24,8 +26,8 @@ def release(request):
     return RELEASES[request.param]
 
 
-def only(version):
-    return pytest.mark.parametrize("release", [version], indirect=True)
+def only(*versions):
+    return pytest.mark.parametrize("release", versions, indirect=True)
 
 
 def test_the_store_opens_whole(release):
@@ -53,6 +55,15 @@ def test_the_store_opens_whole(release):
         ("0.2.0", "two failures", [BUILD], {"action": "create_checkpoint", "severity": "high"}),
         ("0.2.0", "after a break", [BUILD], {"action": "ask_human"}),
         ("0.2.0", "other loops", [BUILD] * 3, {"severity": "high"}),
+        ("0.3.0", "two failures", [BUILD], {"severity": "high"}),
+        ("0.3.0", "long output", [TESTS], {"severity": "high"}),
+        ("0.3.0", "long output", [failed("sh", "pytest", "a failed")], {"severity": "medium"}),
+        ("0.3.0", "reading", [READ], {"severity": "high"}),
+        ("0.3.0", "stuck", [BUILD], {"action": "ask_human"}),
+        ("0.3.0", "despite edits", [ok("Edit", "size = 9", "saved"), TESTS], {"severity": "high"}),
+        ("0.3.0", "one error", [BUILD | {"command": "make -j9"}], {"severity": "high"}),
+        ("0.3.0", "rate limited", [{"event_type": "rate_limit"}], {"cooldown_seconds": 240}),
+        ("0.3.0", "after a break", [BUILD], {"action": "ask_human"}),
     ],
     indirect=["release"],
 )
@@ -81,7 +92,17 @@ def test_the_pasted_hook_denies_is_lifted_and_advises(release):
     assert "create_checkpoint" in answer["additionalContext"]
 
 
-@only("0.2.0")
+@only("0.3.0")
+def test_the_hook_goes_on_counting_and_denying(release):
+    failure = MAKE | {"session_id": "mid-loop", "error": f"Exit code 1\n{TRACE}"}
+    answer = pasted_hook(release, "PostToolUseFailure", **failure)
+    assert "the same result 3 times" in answer["additionalContext"]
+    call = MAKE | {"tool_input": {"command": "make app", "dir_path": "web"}}
+    answer = pasted_hook(release, "PreToolUse", **call, session_id="in a folder")
+    assert answer["permissionDecision"] == "deny"
+
+
+@only("0.2.0", "0.3.0")
 def test_a_subagents_denial_and_a_checkpoint_still_stand(release):
     fetch = {"tool_name": "Fetch", "tool_input": {"url": "/a", "tries": 2}, "agent_id": "helper"}
     assert pasted_hook(release, "PreToolUse", **fetch)["permissionDecision"] == "deny"
@@ -89,7 +110,8 @@ def test_a_subagents_denial_and_a_checkpoint_still_stand(release):
     assert answer["additionalContext"].endswith('goal: "Build the app"')
 
 
-def test_nothing_that_a_release_stored_expires(release):
+@only("0.1.0", "0.2.0")
+def test_nothing_that_a_release_without_expiry_stored_expires(release):
     pasted_hook(release, "PostToolUseFailure", **MAKE, error="Exit code 2")
     sql("UPDATE events SET created_at = '2020-01-01T00:00:00+00:00'")
     events = sql("SELECT * FROM events")
