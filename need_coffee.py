@@ -38,6 +38,7 @@ import sys
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import UTC, datetime
+from errno import EINVAL, EPIPE
 from fnmatch import fnmatchcase
 from itertools import product
 
@@ -70,26 +71,19 @@ if TYPE_CHECKING:
     Declared = Literal["user_message", "coffee_break", "context_pressure"]  # by the event_type
     Kind = Literal[Purpose, Declared, "note", "rate_limit"]
 
-    class Verdict(TypedDict):  # how a call went
+    class Observation(TypedDict):  # an event as the policy sees it, with none of its text
+        kind: Kind
         failed: bool  # as reported
         error: bool  # as reported, or as the output reads
-        raised: bool  # the error ends in an exception, like "KeyError: 'user'"
         silent: bool  # it printed nothing, or found nothing
-        wordy: bool  # it gave an answer or a complaint, and not just an acknowledgement
         passing: bool  # a test passed, or a benchmark ran
-        opaque: bool  # it may have changed something without saying so
-
-    class Digests(TypedDict):  # what two events are compared by
-        call: str  # the tool and its arguments
-        result: str  # what came back, without noise
-        pair: str  # this call with this result
-        gist: str  # the result, without what only quotes the call
-        ending: str  # this call with the last line of its error, if it had one
-
-    class Observation(Verdict, Digests):  # an event as the policy sees it, with none of its text
-        kind: Kind
-        lines: list[tuple[int, ...]]  # hashes of the result's lines
-        slept: int  # seconds
+        figure: int  # the first number in an error's last line, as in "12 failed"
+        lines: list[list[int]]  # hashes of the lines in which it can bring something new
+        call: str  # a digest of the tool and its arguments
+        attempt: str  # the same without noise, if it failed; empty if it has a signature
+        result: str  # a digest of what came back, without noise and in any order
+        old_result: str  # the same, as releases up to 0.3.0 made it
+        error_keys: dict[str, str]  # for each of the LOOPS of errors, what has to repeat
 
     class KnownCall(TypedDict):
         results: list[str]  # the last few different ones, newest last
@@ -100,7 +94,7 @@ if TYPE_CHECKING:
         count: int  # since the last break
         at: int  # the run's `new_calls` at the last repeat
         round: NotRequired[int]  # the last that added to it
-        call: NotRequired[str]  # the call whose next other result ends it
+        call: NotRequired[str]  # the last that added to it
         breaks: NotRequired[list[int]]  # the count at each break
         blocked: NotRequired[bool]
         signature: NotRequired[str]  # the name of a failure
@@ -113,7 +107,6 @@ class Run:
         self.agent_id, self.run_id = agent_id, run_id
         self.status = "steady"
         self.advice: Advice = {"severity": "low", "action": "continue", "reason": "No events yet."}
-        self.advice_age = 0  # events since the action last changed
         self.active_since: str | None = None
         self.last_event_at: str | None = None
         self.last_break_at: str | None = None
@@ -123,21 +116,22 @@ class Run:
         self.tallies: dict[str, dict[str, Tally]] = {loop: {} for loop in LOOPS}  # by what repeats
         self.dead_ends: list[str] = []  # the calls that --enforce denies
         self.new_calls = 0  # a clock that ticks on each new, successful call
-        self.alarmed_at = self.worked_at = 0  # by that clock: the last alarm, and new progress
+        self.alarmed_at = 0  # by that clock
         self.lines_seen = ""  # a Bloom filter, in hex
         self.round = 0  # a clock that ticks whenever the model has seen results
-        self.this_round: list[str] = []  # the pairs that were sent together with the last one
+        self.this_round: list[str] = []  # the calls that were sent together with the last one
         self.recent_failures: list[bool] = []  # for each of the last few calls
-        self.last_miss: list[str] = []  # digests of the previous call's words, if it failed
         self.waits: dict[str, int] = {}  # rate limits and polls in a row
         self.polled_at: dict[str, str | None] = {}  # when each recent poll was last made
-        self.slept = 0  # seconds, if the previous call was a sleep
+        self.figure = 0  # that of the previous call
+        self.slept = False  # whether that was a sleep
         self.retries = 0
         self.calls_unsaved: int | None = 0  # since the last break; None once the reminder is given
         self.context_tokens: int | None = None
         self.context_warning = 0  # events for which a context_pressure event still holds
         self.last_event = 0  # for the store: its id
         self.call_ids: list[str] = []  # for the hook: the calls that it has counted
+        self.hushed: dict[str, int] = {}  # for the hook: calls until it may repeat each action
         self.turn_ended: list[str] = []  # for the hook: when, by the client's clock and by ours
 
 
@@ -163,23 +157,20 @@ STATUSES = {
 NEVER = 10**12
 LOOPS = {
     "repeat": (3, 5, "{call} gave the same result {n} times with no progress between"),
-    "ending": (3, 8, "{call} failed {n} times with the same last line and no change between"),
+    "ending": (3, 8, "{call} failed {n} times with the same last line and no progress between"),
     "error": (4, 6, "{n} calls, the last {call}, gave the same error with no progress between"),
-    "echo": (6, 8, "{n} calls, the last {call}, gave the same result with no progress between"),
-    "wander": (4, 6, "{n} similar calls failed in a row, the last {call}"),
+    "stubborn": (5, NEVER, "{n} calls, the last {call}, met one error whatever came between"),
+    "miss": (5, NEVER, "{n} reads, the last {call}, met one error with no progress between"),
+    "streak": (5, 12, "{n} calls in a row failed, the last {call}"),
     "idle": (8, 16, "{n} calls in a row, the last {call}, changed nothing and showed nothing new"),
-    "stubborn": (5, NEVER, "{call} failed the same way {n} times although changes came between"),
-    "raised": (3, NEVER, "{call} raised one exception {n} times although changes came between"),
 }
-DESPITE_CHANGES = ["stubborn", "raised"]  # No progress ends these,
-OF_ONE_CALL = [*DESPITE_CHANGES, "ending"]  # and only a change ends this one.
-LOOP, DEAD_END = 1, 2  # the stages of a loop
+RELAPSE, LOOP, DEAD_END = 1, 2, 3  # the stages of a loop; the first is its return after a break
 TOGETHER_SECONDS = 0.5  # No model reads a result and calls again faster.
 FILTER_BYTES = 8191  # for about 9,000 lines; a prime, so that similar lines scatter
 MASKS = [1 << high | 1 << low for high in range(8) for low in range(high)]
 MEMORY = 128  # calls remembered for each run, which bounds the cost of an event
 MOVED_ON = 5  # new, successful calls that end an alarm
-FAR_APART = 20  # new, successful calls between two repeats that make them unrelated
+FAR_APART = 20  # new, successful calls between two errors that make them unrelated
 PATIENT_SECONDS = 10
 
 # The first rule whose fact has reached its threshold gives the advice.
@@ -197,8 +188,10 @@ RULES = [
     ("hasty_polls", 4, "strain", "medium", "backoff"),
     ("retries", 3, "strain", "medium", "backoff"),
     ("calls_unsaved", 128, "strain", "medium", "create_checkpoint"),
+    ("loop_stage", RELAPSE, "strain", "medium", "continue_with_smaller_step"),
     ("same_failures", 2, "strain", "medium", "continue_with_smaller_step"),
     ("recent_failures", 3, "strain", "medium", "continue_with_smaller_step"),
+    ("breaks", 1, "calm", "low", "continue"),
     ("nothing", 0, "calm", "low", "continue"),
 ]
 EVIDENCE = {
@@ -212,6 +205,7 @@ EVIDENCE = {
     "calls_unsaved": "The run has made {n} calls without a checkpoint.",
     "same_failures": "{call} failed the same way twice with no progress between",
     "recent_failures": "{n} recent calls failed, the last {call}",
+    "breaks": "The break has reset the counts, but only progress ends a loop.",
     "nothing": "No loop or strain in sight.",
 }
 NEXT_STEPS = {
@@ -240,8 +234,7 @@ def advance(run: Run, event: Event, observed: Observation, keep_text: bool = Tru
     """The whole policy: fold an event into its run. Return the evidence of any new advice."""
     count_round(run, event, observed)
     run.last_event_at = event["created_at"]
-    run.advice_age += 1
-    facts: Facts = {"nothing": 0}
+    facts = {"nothing": 0, "breaks": int(observed["kind"] == "coffee_break")}
     loop = ""
     if observed["kind"] == "coffee_break":
         take_break(run, event)
@@ -249,7 +242,7 @@ def advance(run: Run, event: Event, observed: Observation, keep_text: bool = Tru
         facts |= count_effort(run, event, observed)
         if observed["kind"] == "user_message":
             forget_loops(run, spared=[])
-            run.calls, run.lines_seen, run.recent_failures = {}, "", []
+            run.calls, run.lines_seen, run.recent_failures, run.hushed = {}, "", [], {}
         elif observed["kind"] != "context_pressure":
             loop = follow_call(run, event, observed, facts)
     if evidence := advise(run, event, facts, loop):
@@ -271,8 +264,6 @@ def advise(run: Run, event: Event, facts: Facts, loop: str) -> str:
         return ""  # An earlier alarm stands, and so does its advice.
     if fact == "calls_unsaved":
         run.calls_unsaved = None
-    if (severity, action) != (run.advice["severity"], run.advice["action"]):
-        run.advice_age = 0
     run.advice = {"severity": severity, "action": action, "reason": ""}
     if action == "backoff":
         run.advice["cooldown_seconds"] = cooldown(fact, facts[fact], event["message"])
@@ -281,47 +272,56 @@ def advise(run: Run, event: Event, facts: Facts, loop: str) -> str:
 
 def follow_call(run: Run, event: Event, observed: Observation, facts: Facts) -> str:
     """Notice progress, add what repeats to the facts, and return the evidence of any loop."""
-    kind, known, loop = observed["kind"], run.calls.get(observed["call"]), ""
-    if run.slept and known and kind in ("read", "run") and not observed["error"]:
+    kind, error, known = observed["kind"], observed["error"], run.calls.get(observed["call"])
+    results, loop = known["results"] if known else [], ""
+    if observed["old_result"] in results:  # An earlier release may have begun this count.
+        observed["result"] = observed["old_result"]
+    if run.slept and known and kind in ("read", "run") and not error:
         kind = "wait"  # To sleep and then look again is to poll.
-    fruitful = learn_lines(run, observed) or (not known and observed["opaque"])
-    if fruitful:
-        run.tallies["idle"] = {}
+    # 1. Has it brought something new? A new call may change something without saying so.
+    is_opaque = kind in ("change", "script") or (kind == "run" and observed["silent"])
+    fruitful = learn_lines(run, observed) or (is_opaque and not known and not error)
+    # 2. End the loops that it has broken.
     if is_progress(run, event, observed, fruitful):
-        is_change = kind in ("change", "script", "note") and not known
-        if not (known or observed["error"]):
-            run.worked_at = run.new_calls + 1
-        forget_loops(run, spared=DESPITE_CHANGES if is_change else OF_ONE_CALL)
+        # Another error may be a step forward, or only noise. A smaller figure is a step forward.
+        is_sure = not error or 0 < observed["figure"] < run.figure
+        forget_loops(run, spared=["stubborn"] if is_sure else ["stubborn", "ending", "streak"])
         if not observed["failed"]:
             run.recent_failures = []
-    forget_other_failures(run, observed)
-    if not observed["error"] and kind not in ("wait", "note"):  # Work is getting done.
+    if results[-1:] != [observed["result"]]:
+        forget_other_errors(run, observed)
+    if fruitful:
+        run.tallies["idle"] = {}
+        run.waits = run.waits if error else {}
+    is_work = not error and kind not in ("wait", "note", "think")
+    if not (known or observed["failed"]) and (fruitful or (is_work and observed["silent"])):
+        run.new_calls += 1
+    if is_work:
+        run.tallies["streak"] = {}
         run.waits.pop("rate_limits", None)
-        run.new_calls += not known and (fruitful or observed["silent"])
         if run.new_calls - run.alarmed_at >= MOVED_ON:
             change_status(run, "relief")
+    # 3. Count it.
     if event["event_type"] == "result_unknown":
         pass  # It may be progress, but it is no evidence of a loop.
     elif kind in ("wait", "rate_limit"):
-        facts |= count_waiting(run, event, observed)
+        facts |= count_waiting(run, event, observed, observed["result"] not in results)
     elif kind != "note":
         loop = count_loops(run, event, observed, facts, fruitful)
-        if run.calls_unsaved is not None:
-            facts["calls_unsaved"] = run.calls_unsaved = run.calls_unsaved + 1
-    earlier = [result for result in results_of(run, observed) if result != observed["result"]]
-    latest: KnownCall = {"results": [*earlier[-7:], observed["result"]], "error": observed["error"]}
+    earlier = [result for result in results if result != observed["result"]]
+    latest: KnownCall = {"results": [*earlier[-7:], observed["result"]], "error": error}
     remember(run.calls, observed["call"], latest)
-    run.slept = observed["slept"] if observed["silent"] else 0
+    run.figure, run.slept = observed["figure"], observed["kind"] == "wait" and observed["silent"]
     return loop
 
 
 def count_round(run: Run, event: Event, observed: Observation) -> None:
     """Different calls sent together are one round: the model has seen none of their results."""
     gap = seconds_between(run.last_event_at, event["created_at"])
-    again = observed["pair"] in run.this_round and (observed["error"] or not observed["silent"])
+    again = observed["call"] in run.this_round and (observed["error"] or not observed["silent"])
     if gap is None or abs(gap) >= TOGETHER_SECONDS or again or not run.this_round:
         run.round, run.this_round = run.round + 1, []
-    run.this_round = [*run.this_round[1 - MEMORY :], observed["pair"]]
+    run.this_round = [*run.this_round[1 - MEMORY :], observed["call"]]
 
 
 def learn_lines(run: Run, observed: Observation) -> bool:
@@ -344,103 +344,93 @@ def learn_lines(run: Run, observed: Observation) -> bool:
 def is_progress(run: Run, event: Event, observed: Observation, fruitful: bool) -> bool:
     """A change not made before, a changed result, or a new `progress` event."""
     kind, known = observed["kind"], run.calls.get(observed["call"])
-    is_new = observed["result"] not in results_of(run, observed)
-    if kind == "rate_limit":
+    changed = not known or observed["result"] not in known["results"]
+    if kind == "rate_limit" or observed["error_keys"].get("error") in run.tallies["error"]:
         return False
     if kind == "note":
-        return is_new and (event["event_type"] == "progress" or bool(event["tool_name"]))
-    if known and known["error"] and not observed["error"]:
-        return True
-    if observed["gist"] in run.tallies["error" if observed["error"] else "echo"]:
-        return False
-    if known or not fruitful:
-        return bool(known) and is_new and kind != "think"
+        return changed and (event["event_type"] == "progress" or bool(event["tool_name"]))
+    if known:
+        return (changed and kind != "think") or (known["error"] and not observed["error"])
     if observed["error"]:
-        return kind == "script"  # It wrote something, and met a new error.
+        return fruitful and kind == "script"  # It wrote something, and met a new error.
     # An unknown tool gets the benefit of the doubt.
-    return kind in ("change", "script", "run") or event["event_type"] == "progress"
+    return fruitful and (kind in ("change", "script", "run") or event["event_type"] == "progress")
 
 
-def forget_other_failures(run: Run, observed: Observation) -> None:
-    """The loops that can outlast progress end when their own call comes out another way."""
-    if results_of(run, observed)[-1:] == [observed["result"]]:
-        return
-    for loop in OF_ONE_CALL:
+def forget_other_errors(run: Run, observed: Observation) -> None:
+    """The loops that can outlast progress end when their last call comes out another way."""
+    for loop in "stubborn", "ending":
         for key, tally in list(run.tallies[loop].items()):
-            # A last line like "1 failed" can stay while new work trades one error for the next.
-            traded = loop == "ending" and run.worked_at > tally["at"]
-            if tally["call"] == observed["call"] and (key != observed["ending"] or traded):
+            if tally["call"] == observed["call"] and key != observed["error_keys"].get(loop):
                 del run.tallies[loop][key]
+
+
+def loops_joined(run: Run, event: Event, observed: Observation, fruitful: bool) -> dict[str, str]:
+    """Name the tally that this call adds to, for each kind of loop that it could be part of."""
+    if event["event_type"] == "retry":  # A retry is meant to repeat, but not for ever.
+        return {"streak": "in a row"}
+    if observed["passing"]:
+        return {} if fruitful else {"idle": "passing"}
+    attempt, result = observed["attempt"], observed["result"]
+    keys = {"repeat": digest(attempt, result) if attempt else result, **observed["error_keys"]}
+    if keys["repeat"] in run.tallies["stubborn"]:  # Releases up to 0.3.0 named it so.
+        keys["stubborn"] = keys["repeat"]
+    # A new search that finds nothing has found that out.
+    if not fruitful and (not observed["silent"] or observed["call"] in run.calls):
+        keys["idle"] = "in a row"
+    return keys
 
 
 def count_loops(run: Run, event: Event, observed: Observation, facts: Facts, fruitful: bool) -> str:
     """Add a call to its tallies, and return the evidence of the loop that has gone furthest."""
     run.recent_failures = [*run.recent_failures[-5:], observed["failed"]]
     facts["recent_failures"] = sum(run.recent_failures) if observed["failed"] else 0
+    if run.calls_unsaved is not None:
+        facts["calls_unsaved"] = run.calls_unsaved = run.calls_unsaved + 1
     facts["loop_stage"], furthest = 0, ""
     for loop, key in loops_joined(run, event, observed, fruitful).items():
-        tally = add_to_tally(run, loop, key, observed["call"])
+        tally = add_to_tally(run, loop, key, observed)
         loop_at, dead_end_at, evidence = LOOPS[loop]
         if observed["passing"]:  # It may be run again on purpose, to see that it is not flaky.
             loop_at, dead_end_at = 2 * loop_at, 2 * dead_end_at
-        breaks = tally.get("breaks", [])
+        if loop == "streak" and observed["kind"] in ("read", "change"):
+            loop_at -= 1  # A program's new error may be news, but another miss is not.
+        count, breaks = tally["count"], tally.get("breaks", [])
+        stage = LOOP if count >= loop_at else RELAPSE if count + sum(breaks) >= loop_at else 0
         # From the second on, each break counts as a round.
-        over = tally["count"] + (len(breaks) if len(breaks) >= 2 else 0) >= dead_end_at
-        # An agent that keeps making real changes is trying, and is not to be stopped.
-        trying = loop == "error" and observed["kind"] == "script"
-        stage = LOOP if tally["count"] >= loop_at else 0
-        if (over or tally.get("blocked")) and not trying:
+        over = count + (len(breaks) if len(breaks) >= 2 else 0) >= dead_end_at
+        # An agent that keeps making real changes is not to be stopped, nor one that may not fail.
+        trying = loop in ("error", "streak") and observed["kind"] == "script"
+        unsure = loop == "streak" and not observed["failed"]
+        if (over or tally.get("blocked")) and not (trying or unsure):
             stage, tally["blocked"] = DEAD_END, True
         if stage > facts["loop_stage"]:
             facts["loop_stage"] = stage
-            furthest = evidence.replace("{n}", str(tally["count"] + sum(breaks)))
+            furthest = evidence.replace("{n}", str(count + sum(breaks)))
             furthest += f", despite {len(breaks)} break(s)" if breaks else ""
         if loop == "repeat" and observed["failed"]:
             derived = f"{excerpt(event['tool_name'], 180) or 'failure'}:{key}"
             tally.setdefault("signature", excerpt(event["signature"], 200) or derived)
-            facts["same_failures"] = tally["count"]
+            facts["same_failures"] = count
     return furthest
 
 
-def add_to_tally(run: Run, loop: str, key: str, call: str) -> Tally:
-    tally = run.tallies[loop].get(key)
-    if not tally or (run.new_calls - tally["at"] > FAR_APART and not tally.get("blocked")):
+def add_to_tally(run: Run, loop: str, key: str, observed: Observation) -> Tally:
+    tally = run.tallies[loop].get(key, {"count": 0, "at": run.new_calls})
+    new_between = 0 if tally.get("blocked") else run.new_calls - tally["at"]
+    # Healthy work makes one kind of slip now and then, in different calls.
+    is_slip = loop in ("stubborn", "miss") and tally.get("call") != observed["call"]
+    if new_between > FAR_APART or (is_slip and new_between >= MOVED_ON):
         tally = {"count": 0, "at": 0}
-    if loop in OF_ONE_CALL:
-        tally["call"] = call
+    elif new_between and loop == "repeat" and not observed["error"]:
+        tally = {"count": 1, "at": 0}  # It may be a routine, such as going back to a list.
     tally["count"] += tally.get("round") != run.round
-    tally.update({"at": run.new_calls, "round": run.round})
+    tally.update({"at": run.new_calls, "round": run.round, "call": observed["call"]})
     remember(run.tallies[loop], key, tally)
     return tally
 
 
-def loops_joined(run: Run, event: Event, observed: Observation, fruitful: bool) -> dict[str, str]:
-    """Name the tally that this call adds to, for each kind of loop that it could be part of."""
-    kind, error, pair = observed["kind"], observed["error"], observed["pair"]
-    said = not observed["silent"]  # A search that finds nothing is an answer, not an error.
-    answered = said and not error and kind in ("read", "run")
-    # A program's new error is news; another miss by a read or an edit is not.
-    missed = said and error and kind in ("read", "change")
-    words = set(map(digest, re.findall(ARGUMENT, event["command"][:300].lower()) if missed else []))
-    if len(words.intersection(run.last_miss)) <= 0.6 * min(len(words), len(run.last_miss)):
-        run.tallies["wander"] = {}
-    run.last_miss = sorted(words)
-    if observed["passing"]:
-        return {} if fruitful else {"idle": "passing"}
-    keys = {
-        "repeat": pair,
-        "ending": said and observed["ending"],
-        "error": said and error and observed["gist"],
-        "echo": answered and observed["wordy"] and observed["gist"],
-        "wander": missed and "in a row",
-        "idle": not fruitful and (said or observed["call"] in run.calls) and "in a row",
-        "stubborn": error and kind != "read" and pair,
-        "raised": observed["raised"] and kind != "read" and observed["ending"],
-    }
-    return {loop: key for loop, key in keys.items() if isinstance(key, str) and key}
-
-
-def count_waiting(run: Run, event: Event, observed: Observation) -> Facts:
+def count_waiting(run: Run, event: Event, observed: Observation, changed: bool) -> Facts:
     """Waiting is not looping. It has counts of its own, which allow far more."""
     waits = run.waits
     if observed["kind"] == "rate_limit":
@@ -448,10 +438,9 @@ def count_waiting(run: Run, event: Event, observed: Observation) -> Facts:
         return {"rate_limits": waits["rate_limits"]}
     gap = seconds_between(run.polled_at.get(observed["call"]), event["created_at"])
     remember(run.polled_at, observed["call"], event["created_at"])
-    if observed["result"] not in results_of(run, observed):
+    if changed:
         return {}
-    pause = max(gap or 0, event["latency_ms"] / 1000, observed["slept"], run.slept)
-    hasty = gap is not None and pause < PATIENT_SECONDS
+    hasty = gap is not None and gap < PATIENT_SECONDS
     waits["hasty_polls"] = waits.get("hasty_polls", 0) + 1 if hasty else 0
     waits["fruitless_polls"] = waits.get("fruitless_polls", 0) + 1
     return {name: waits[name] for name in ("hasty_polls", "fruitless_polls")}
@@ -520,12 +509,6 @@ def change_status(run: Run, signal: str) -> None:
 def is_dead_end(run: Run, call: Event) -> bool:
     dead_ends = run.dead_ends  # Format 1 kept a call with its trimmings.
     return bool(dead_ends) and (bare_call_of(call) in dead_ends or call_of(call) in dead_ends)
-
-
-def results_of(run: Run, observed: Observation) -> list[str]:
-    """What this call has given lately."""
-    known = run.calls.get(observed["call"])
-    return known["results"] if known else []
 
 
 def remember(memory: dict[str, T], key: str, value: T) -> None:
@@ -643,8 +626,9 @@ SHELL_READ = r"""(?x)\s*(?:$|(?:cd|ls|cat|head|tail|nl|wc|[ef]?grep|rg|find|sed|
 SHELL_WRITE = r"""(?x) (?<![-=2&>])>>?\ ?(?!/dev/null)[\w./~] | \bsed\ -[a-zA-Z]?i | \btee\s
   | -delete\b | (?:^|[;&]\ ?)(?:edit|mv|cp|rm|mkdir|touch|chmod|git\ (?:add|apply|commit|mv))\s"""
 SHELL_WAIT = r"""(?aix) (?:^|[;&]\ ?|\bdo\ |start-)sleep\b | \btail\ -f\b
-  | (?:^|[\s/]|--)(?:wait|poll|watch)(?![a-z])"""
+  | (?:^|[\s/])(?:wait|poll)(?![a-z])"""
 SOURCE_FILE = r"\.(?:py|[jt]sx?|go|rs|java|rb|c|h|cpp|cs|php|sh|sql|md|ya?ml)\b"
+WORDS = r"[\w-]+"
 ARGUMENT = r'(?<![\w-])\w[\w./-]*+(?!":)'  # a word that is neither a flag nor a JSON key
 LOG = r"""(?x) (?:\.log|\.out|\.output|/logs?/[\w-]++)(?:["']?\s*(?:$|[|;&]|2>|-\w)|"[,}])
   | (?:^|[;&"]\ ?)(?:tail|journalctl)\s | (?:docker|compose|kubectl)\ logs\s"""
@@ -654,6 +638,7 @@ FILTERS = r' ?\|&? ?(?:head|tail|cat|tee|grep)\b(?:[^|;&"]|"[^",}]{1,80}"){0,200
 PRINTING = r"(?:echo|print|Write-|console\.log)[^;&|]*"
 IDENTIFIER = r"""(?x) \b\w*[\d_]\w*+(?!":) | \b\w++(?:[./@-]\w++)+ | (?<=[a-z]\ )[A-Z][a-z]+
   | (?<=")(?:[#@]?\w++(?:\ \w++)? | \w++\ [^a-z"][^"]{1,40})(?="[],}])"""  # a name, and not prose
+WRAPPED_COMMAND = r'\{.*?"(?:command|cmd)": ?"((?:[^"\\]|\\.)*+)'  # among other arguments
 NOT_SHELL = r"\s*(?:\{|[A-Z][a-z]* )"  # JSON, or a sentence
 
 # What a result says.
@@ -661,32 +646,22 @@ EXIT_CODE = r"(?i:exit\ (?:code|status)\W*\d+)?"
 TRAILER = rf"(?x) \W*+ {EXIT_CODE} \W* | </\w+>"  # what a client puts after any output
 NOTHING_SAID = rf"""(?ix) {EXIT_CODE} | \W* | [^[]{{0,40}}\[\][^[]{{0,40}}
   | [\w (,]{{0,40}}\b(?:nothing\ found|(?:no|0)\ (?:output|match|result|file|hit)).{{0,80}}"""
-BENCHMARK = r"^time |(?<![a-z-])-{0,2}(?:bench|perf(?![a-z])|hyperfine|timeit)"
-MEASURED = r"(?i)\b(?:took|elapsed|mean|median|average)\W{1,4}\d"
-PASSED = r"(?i)\bpass(?:ed|ing)?\b|^ok\b|\bok$|\b0 fail|failures\W{1,3}0\b"
+PASSED = r"""(?imx) \bpass(?:ed|ing)?\b | ^ok\b | \bok$ | \b0\ fail | \btest\b(?![./])
+  | bench | ^time\  | hyperfine | median"""
 STILL_GOING = r"""(?aix) no\ new\ output | \bno(?:thing|\ \w+)\ yet\b
   | not\ (?:yet\ )?(?:ready|finished|complete)
   | \b(?:still|(?:status|state|phase|health)["']?[:=>]\W{0,3})\ ?
     (?:running|pending|queued|waiting|processing|building|starting|creating|in.progress)"""
 MAYBE_GOING = r"""(?aix) \b(?<!not\ )running\b(?!\ (?!(?:on|for|now|since)\b)[a-z]|\s\d+\ test)
   | \b(?:pending|queued|waiting|provisioning|\w+creating)\b | (?<![a-z])in.progress\b"""
-GAVE_UP = r"(?i)error|fail|cannot|already|refused|panic|timed? ?out"
-MISTAKE = r"\b(?:Syntax|Import|Name|Type|Key|Attribute|Reference)Error\b|: (?:\w+ )?not found"
-BROKEN_CODE = r"""(?x) Traceback\ \( | (?i:assert) | \b[1-9]\d*\ (?:failed|failing)
-  | \bFAIL(?:ED)?:?\ [A-Za-z] | \d:\ (?:fatal\ )?error: | \*\*\*\ \["""
+GAVE_UP = r"(?i)error|fail|cannot|already|refused|panic|expected|not found|timed? ?out"
+BROKEN_CODE = r"""(?x) \b(?:Syntax|Import|Name|Type|Key|Attribute|Reference)Error\b | (?i:assert)
+  | \b[1-9]\d*\ (?:failed|failing) | \bFAIL(?:ED)?:?\ [A-Za-z] | \*\*\*\ \[
+  | \d\)?(?::|\ -)\ (?:fatal\ )?error\b"""
 TROUBLE = r"""(?x) (?:Error|Exception|error|ERROR|fatal)(?:\ ?\[?[A-Z]+\d+\]?)?: | ERR! | \*\*\*\s
   | Traceback\ \( | \b[1-9]\d*\ (?:failed|failing|errors?)\b | \bFAIL
-  | No\ such\ file | command\ not\ found | [Pp]ermission\ denied | [Cc]onnection\ refused"""
-FOREIGN_TROUBLE = r"""(?x) ^(?:/\S+/)?(?:ba|z|da)?sh:\ (?!warn)[^:]{1,60}:  # in any language
-  | (?:fehler|erreur|errore|erro|fout|błąd|hata|ошибка|错误|錯誤|エラー|오류)\ ?[:\uff1a]
-  | nicht\ gefunden | introuvable | pas\ reconnu | no\ se\ (?:reconoce|enc) | nã?o\ encontrad
-  | non\ trovat | не\ (?:найден|является|удалось) | 未找到 | 找不到 | 不是内部 | 見つかりません
-  | 認識されて | 찾을\ 수\ 없 | verweigert | non\ accordée | \b(?:de)?nega[dt]o | 拒[绝否]"""
-COMPLAINT = r"""(?x) [\w\ ]:\ .{12} | (?::\ |\uff1a)[^\ -~]{4}  # "name: some words", or a negation
-  | \b(?:nicht|pas|non|não|niet|nie|inte|ikke|không|не)\ | ません | [不无無未않없] | 거부"""
-EXCEPTION = r"(?:Error|Exception): (?!(?i:.{0,200}(?:exit|fail)))\S.*"  # and no mere summary
-ALL_WELL = r"""(?ix) \b(?:pass|ok\b|thank|for\ delivery|no\ (?:issue|error|problem)) | success
-  | (?<!not\ )(?<!be\ )\b(?:done|good|fine|valid|accepted|sent|delivered|received|scheduled)\b"""
+  | No\ such\ file | command\ not\ found | [Pp]ermission\ denied | [Cc]onnection\ refused
+  | ^(?:/\S+/)?(?:ba|z|da)?sh:\ (?!warn)[^:]{1,60}:  # a shell's complaint, in any language"""
 RATE_LIMIT = r"""(?aix) (?:http|status|code)\W?\W?_?429\b
   | (?<![\w.:/\#-])(?<!line\ )429(?![\w/-]|[.:,]\d|\ (?:passed|(?:test|error|file|line|byte|m)s)\b)
   | (?<![\w/])(?:rate[ _-]?limit(?:s|ed|ing|_?error|_?exceeded)?|too[ _]?many[ _]?requests
@@ -703,62 +678,68 @@ def observe(event: Event) -> Observation:
     """Boil an event down to the facts that the policy needs."""
     # 1. Take out what differs between two tries of the same thing.
     event = event | {"command": with_sorted_keys(event["command"])}
-    page = denoise(event["message"])
+    tool, page = event["tool_name"].strip().lower(), denoise(event["message"])
     # 2. From the two ends of the call and its result, tell what it was for and how it went.
-    command = shorten(event["command"], 2000)
-    brief = shorten(" ".join(page.split()), 600)
-    kind = kind_of(event, command, brief)
-    verdict = verdict_on(event, kind, command, brief)
-    # 3. Turn the whole texts into digests and hashes, which later events are compared with.
-    digests = digests_of(event, page, verdict["error"])
-    lines = shown_by(kind, verdict["error"], "" if verdict["silent"] else page, command)
-    slept = seconds_slept(f"{event['tool_name']} {command}") if kind == "wait" else 0
-    return {"kind": kind, **verdict, **digests, "lines": lines, "slept": slept}
-
-
-def verdict_on(event: Event, kind: Kind, command: str, result: str) -> Verdict:
-    error = failed = has_failed(event)
-    if kind in ("run", "script"):  # A pipe hides an exit code, and some clients report none.
-        is_foreign = len(result) < 400 and re.search(FOREIGN_TROUBLE, result.lower())
-        error = failed or bool(is_foreign or re.search(TROUBLE, result))
-    if failed:
-        silent = not event["signature"] and bool(re.fullmatch(EXIT_CODE, result))
-    else:
-        silent = bool(re.fullmatch(NOTHING_SAID, result))
-    ran = kind == "run" and not error
-    return {
-        "failed": failed,
-        "error": error,
-        "raised": error and bool(re.search(EXCEPTION, last_line(event["message"]))),
-        "silent": silent,
-        "wordy": is_answer(command, result) if ran else len(result) >= 100,
-        "passing": ran and is_passing(command, shorten(event["message"].strip(), 600)),
-        "opaque": not error and (kind in ("change", "script") or (ran and silent)),
-    }
-
-
-def digests_of(event: Event, page: str, error: bool) -> Digests:
-    tool, failed = event["tool_name"].strip().lower(), has_failed(event)
+    flat = " ".join(page.split())
+    command, brief = shorten(event["command"], 2000), shorten(flat, 600)
+    kind, failed = kind_of(event, command, brief), has_failed(event)
+    error = failed or (kind in ("run", "script") and reads_like_error(command, brief))
+    signature = event["signature"] if failed else ""
+    silent = not signature and bool(re.fullmatch(EXIT_CODE if failed else NOTHING_SAID, brief))
+    # 3. Turn the whole texts into digests, which later events are compared with.
     call = attempt = call_of(event)
     if failed:  # Two successful calls that differ only in an id or a time did different things.
         attempt = digest(tool, " ".join(denoise(event["command"]).split()))
-    result = gist = digest(tool, failed, event["error_kind"], " ".join(page.split()))
-    pair, ending = digest(attempt, result), ""
-    if failed and event["signature"]:  # The agent has named the failure itself.
-        result = pair = gist = digest(event["signature"])
-    elif error:
-        gist = digest(event["error_kind"], gist_of(page, tool, shorten(event["command"], 2000)))
-        ending = digest(attempt, event["error_kind"], last_line(page))
-    return {"call": call, "result": result, "pair": pair, "gist": gist, "ending": ending}
+    error_keys = keys_of_error(event, kind, attempt, page) if error and not silent else {}
+    page = re.sub(SERIAL, "#", page) if error else page
+    lines = sorted(" ".join(line.split()) for line in page.splitlines())
+    result = digest(tool, failed, event["error_kind"], " ".join(lines).strip())
+    old_result = digest(tool, failed, event["error_kind"], flat)
+    if signature:  # The agent has named the failure itself.
+        attempt, result, old_result = "", digest(signature), digest(signature)
+        error_keys = {"error": result, "stubborn": result, "streak": "in a row"}
+    figure = error and re.search(r"(?<![\w:.])\d{1,3}\b", last_line(page))
+    return {
+        "kind": kind,
+        "failed": failed,
+        "error": error,
+        "silent": silent,
+        "passing": kind == "run" and not error and bool(re.search(PASSED, f"{command}\n{brief}")),
+        "figure": int(figure[0]) if figure else 0,
+        "lines": hash_lines(kind, error, "" if silent else page, tool, command),
+        "call": call,
+        "attempt": attempt,
+        "result": result,
+        "old_result": old_result,
+        "error_keys": error_keys,
+    }
 
 
-def gist_of(error: str, tool: str, command: str) -> list[str]:
-    """The words of an error that stay the same when only the call is reworded."""
-    if raised := re.search(EXCEPTION, last_line(error)):  # A traceback varies with the code.
-        error = raised[0]
-    error = without_quotations(error, command).lower().partition("did you mean")[0]
+def reads_like_error(command: str, result: str) -> bool:
+    """A pipe hides an exit code, and some clients report none."""
+    program = command.partition(" ")[0]  # In any language, Windows names one that it lacks so.
+    lacks = result.startswith((f"'{program}' ", f'"{program}" ', f"{program} : "))
+    return lacks or bool(re.search(TROUBLE, result))
+
+
+def keys_of_error(event: Event, kind: Kind, attempt: str, page: str) -> dict[str, str]:
+    """What must be the same in two errors, for each kind of loop, for them to count as one."""
+    tool, command = event["tool_name"].strip().lower(), shorten(event["command"], 2000)
+    text = without_quotations(page, command).lower().partition("did you mean")[0]
     names = {tool, *re.split(r"__|[./:]", tool)}
-    return [word for word in re.findall(r"[\w-]+", error) if word not in names]
+    words = [word for word in re.findall(WORDS, text) if word not in names]
+    own = names.union(re.findall(WORDS, command.lower()))
+    gist = [word for word in re.findall(WORDS, re.sub(SERIAL, "#", text)) if word not in own]
+    keys = {
+        "ending": digest(attempt, event["error_kind"], last_line(page)),
+        "error": digest(event["error_kind"], words),
+        # To look for each thing before making it is healthy, so progress ends a read's loop.
+        "miss" if kind == "read" else "stubborn": digest(event["error_kind"], gist),
+    }
+    # Output that only reads like an error may be quoting one, unless it ends with it.
+    if has_failed(event) or (kind == "run" and re.search(TROUBLE, last_line(page))):
+        keys["streak"] = "in a row"
+    return keys
 
 
 def last_line(page: str) -> str:
@@ -773,52 +754,26 @@ def with_sorted_keys(command: str) -> str:
     return command.encode(errors="replace").decode()
 
 
-def is_answer(command: str, result: str) -> bool:
-    """Many calls may rightly get one acknowledgement, however long, but not one answer."""
-    is_program = not re.match(NOT_SHELL, command) or re.search('"(?:command|cmd|code)": ', command)
-    says_something = re.search(COMPLAINT, result.lower()) or (is_program and len(result) >= 100)
-    return bool(says_something) and not re.search(ALL_WELL, result)
-
-
-def seconds_slept(call: str) -> int:
-    sleep = re.search(r"(?i)sleep\D{1,15}(\d{1,6})(m?)", call)
-    return int(sleep[1]) * (60 if sleep[2] else 1) if sleep else 0
-
-
-def shown_by(kind: Kind, error: bool, page: str, command: str) -> list[tuple[int, ...]]:
-    """The lines in which a call can bring something new."""
+def hash_lines(kind: Kind, error: bool, page: str, tool: str, command: str) -> list[list[int]]:
+    """Hashes for each line in which a call can bring news. It is new only if all of them are."""
     if kind == "think":  # They are in the thought itself, and not in its number.
-        return lines_of(re.sub(r"\d+", "", command))
-    if kind == "change" and not error:
+        page = re.sub(r"\d+", "", command)
+    elif kind == "change" and not error:
         return []
-    is_shell = not re.match(NOT_SHELL, command)
-    lines = lines_of(page if is_shell else without_quotations(page, command), command)
+    is_shell, printed = not re.match(NOT_SHELL, command), " ".join(re.findall(PRINTING, command))
+    if not is_shell and kind != "think":
+        page = without_quotations(page, command)
+    lines = [line for line in map(str.strip, page.splitlines()) if line not in printed]
+    forms = [{line} for line in lines]
+    if len(lines) > 6:  # In a heading or a footer, like "lines 5 to 9", new numbers are no news.
+        shapes = {edge: re.sub(r"\d+", "", lines[edge]) for edge in (0, 1, 2, -3, -2, -1)}
+        for edge, shape in shapes.items():
+            if [*shapes.values()].count(shape) == 1:  # Rows look alike, and headings do not.
+                forms[edge].add(shape)
     if kind == "run" and not error:  # To run on a new target may change it, whatever the answer.
         targets = re.findall(ARGUMENT if is_shell else IDENTIFIER, re.sub(PRINTING, "", command))
-        lines += lines_of(" ".join(sorted(set(targets))))
-    return lines
-
-
-def lines_of(page: str, command: str = "") -> list[tuple[int, ...]]:
-    """Hashes for each line of a result. A line is new only if all of its hashes are."""
-    printed = " ".join(re.findall(PRINTING, command))
-    lines = [line for line in map(str.strip, page.splitlines()) if line not in printed]
-    if len(lines) <= 3:  # A bare answer, like "a.c is there".
-        return [(binascii.crc32(line.encode()),) for line in lines]
-    # A heading or a footer, like "lines 5 to 9 of a.c", is also tried without the call's words
-    # and, around a long body, without numbers.
-    echoes = set(re.findall(r"\w+", command))
-    words = r"[^\W\d]+|[^\w\s]" if len(lines) > 6 else r"\w+|\S"
-    shapes = {
-        line: " ".join([word for word in re.findall(words, line[:120]) if word not in echoes])
-        for line in lines[:3] + lines[-3:]
-    }
-    hashes: list[tuple[int, ...]] = [*zip(map(binascii.crc32, map(str.encode, lines[3:-3])))]
-    for line, shape in shapes.items():
-        is_data = [*shapes.values()].count(shape) > 1  # Rows look alike, and headings do not.
-        forms = {line} if is_data else {line, shape + line[120:]}
-        hashes.append(tuple(binascii.crc32(form.encode()) for form in forms))
-    return hashes
+        forms += [{" ".join(sorted({tool, *targets}))}] if targets else []
+    return [[binascii.crc32(form.encode()) for form in line] for line in forms]
 
 
 def without_quotations(text: str, command: str) -> str:
@@ -829,21 +784,13 @@ def without_quotations(text: str, command: str) -> str:
     return text
 
 
-def is_passing(command: str, result: str) -> bool:
-    if re.search(PASSED, result):
-        return True
-    is_quiet_test = re.search(r"\btest\b", command) and (not result or re.search(ALL_WELL, result))
-    measured = re.search(BENCHMARK, command) or re.search(MEASURED, result)
-    return bool(is_quiet_test or measured) and not re.search(GAVE_UP, result)
-
-
 def purpose_of(tool: str, command: str) -> Purpose:
     """One of TOOL_WORDS; "script" for a shell command that writes; or "run" for all the rest."""
     # A tool with many uses names the one it wants in its arguments.
     action = re.search(r'"(?:action|command)": ?"(\w+)"', command)
     if named := (action and purpose_named(action[1][:100])) or purpose_named(tool[-100:]):
         return named
-    if wrapped := re.match(r'\{.*?"(?:command|cmd)": ?"((?:[^"\\]|\\.)*)', command):
+    if wrapped := re.match(WRAPPED_COMMAND, command):
         command = wrapped[1].replace('\\"', '"').replace("\\n", "\n")
     bare = re.sub(r"""'[^']*'|"[^"]*\"""", "''", command)
     if re.search(SHELL_WRITE, bare):
@@ -872,21 +819,22 @@ def kind_of(event: Event, command: str, result: str) -> Kind:
     if not failed and (reads_source or purpose in ("change", "script", "think")):
         return purpose
     # A failing test may mention 429 or "pending", and is a failing test all the same.
-    mistake = re.search(MISTAKE, result)
-    broken = mistake or event["event_type"] == "test_failure" or re.search(BROKEN_CODE, result)
-    raised = result[-200:] if "Traceback" in result and not mistake else ""
-    complaint = f"{event['error_kind'][:200]} {raised if broken else result}"
+    broken = event["event_type"] == "test_failure" or re.search(BROKEN_CODE, result)
+    complaint = f"{event['error_kind'][:200]} {'' if broken else result}"
     if event["event_type"] == "rate_limit" or (failed and re.search(RATE_LIMIT, complaint)):
         return "run" if is_spent(event["message"]) else "rate_limit"
+    broken = broken or (failed and re.search(SOURCE_FILE, result))
     if purpose == "wait":
-        return "run" if broken and re.search(SHELL_WAIT, command) else "wait"
+        return "run" if broken and (failed or re.search(SHELL_WAIT, command)) else "wait"
     if purpose == "read" and not reads_source and re.search(LOG, command):
         return "wait"  # whatever the log says
     if broken or reads_source or purpose not in ("read", "run"):
         return purpose
-    hinted = len(event["message"]) < 1000 and re.search(MAYBE_GOING, result)
-    going = (hinted and not re.search(GAVE_UP, result)) or re.search(STILL_GOING, result)
-    return "wait" if going else purpose
+    # A plain sign of waiting is enough. A hint, or any sign in a failure, has to stand alone.
+    alone = len(event["message"]) < 1000 and not re.search(GAVE_UP, result)
+    if re.search(STILL_GOING, result) and (alone or not (failed or re.search(TROUBLE, result))):
+        return "wait"
+    return "wait" if alone and re.search(MAYBE_GOING, result) else purpose
 
 
 def is_spent(message: str) -> bool:
@@ -910,12 +858,19 @@ def call_of(event: Event) -> str:
 
 def bare_call_of(event: Event) -> str:
     """A call without the trimmings that change nothing but how its output is shown."""
-    command = event["command"]
-    purpose = purpose_of(event["tool_name"], shorten(command, 2000))
-    if purpose != "change":
+    purpose = purpose_of(event["tool_name"], shorten(event["command"], 2000))
+
+    def trim(command: str) -> str:
         command = re.sub(TRIMMINGS, "", re.sub(r"(?<=\S) +", " ", command.strip()))
-    if purpose not in ("change", "read"):  # For a read, the filter is the point.
-        command = re.sub(FILTERS, "", command)
+        # For a read, the filter is the point.
+        return (command if purpose == "read" else re.sub(FILTERS, "", command)).strip()
+
+    command = event["command"]
+    if wrapped := re.match(WRAPPED_COMMAND, command):
+        inner = trim(wrapped[1].replace('\\"', '"')).replace('"', '\\"')
+        command = command[: wrapped.start(1)] + inner + command[wrapped.end(1) :]
+    elif purpose != "change":
+        command = trim(command)
     return call_of(event | {"command": command})
 
 
@@ -939,6 +894,9 @@ NOISE = r"""(?ax) \b(?=[0-9a-fA-FlpPrRsStT])(?:  # For speed: what a branch can 
   | (?:tmp|Temp|folders/[\w/]{1,60}/T)[/\\]{1,4}                # a temporary path,
     (?:tmp|(?![a-z_-]{1,40}\d{0,3}\.[a-z]{1,4}\b))[\w.-]+       # unless a person could name it
   | pytest-\d+ | line\ \d+,\ in\b )  # An edit shifts the line numbers in a traceback."""
+# In an error, so is any word with three digits or a decimal, unless it counts the errors.
+SERIAL = r"""(?ax) (?<![\w.-]) (?!\d{3}\ (?:fail|error|problem))
+    (?=[\w.-]{0,80}? \d (?:\.\d | (?:[A-Za-z_.-]{0,20}+\d){2})) [\w.-]++"""
 SHELL_LINE = r"(sh: (?:\w+ )?)\d+:"  # A lasting shell counts its lines, where a new one says 1.
 # What says what went wrong, the surest sign first.
 DIAGNOSES = [
@@ -1206,7 +1164,9 @@ def load_run(db: Db, ids: Ids) -> Run:
     found = db.execute(f"SELECT * FROM runs WHERE {SAME_RUN}", ids).fetchone()
     if found and found["state"]:
         stored = json.loads(found["state"])
-        vars(run).update(from_format_1(stored) if "news" in stored else stored)
+        stored = from_format_1(stored) if "news" in stored else stored
+        vars(run).update({name: stored[name] for name in vars(run) if name in stored})
+        run.tallies.setdefault("streak", run.tallies.get("wander", {}))  # as 0.3.0 called it
         run.tallies = {loop: run.tallies.get(loop, {}) for loop in LOOPS}
     elif found:  # Only the history is there: AgentNeedCoffee's, or what outlasts KEEP_DAYS.
         history = db.execute(f"SELECT * FROM events WHERE {SAME_RUN} ORDER BY id", ids)
@@ -1224,7 +1184,6 @@ def from_format_1(old: JsonObject) -> Any:
         run["calls"][call] = {"results": seen.replace("!", "").split(), "error": seen.endswith("!")}
     for loop, tallies in old["tallies"].items():
         run["tallies"][loop] = {key.rstrip("!"): tally for key, tally in tallies.items()}
-    run["last_miss"] = list(map(digest, old["last_miss"]))
     return run
 
 
@@ -1303,7 +1262,7 @@ def expire_runs(db: Db) -> None:
 
 INSTRUCTIONS = (
     "Notices when you are going round in circles. Call coffee_report_event after each failure, "
-    "rate limit or milestone, with the same agent_id and run_id throughout, and follow "
+    "change, rate limit or milestone, with the same agent_id and run_id throughout, and follow "
     "recovery.action. On create_checkpoint or compact_context, call coffee_take_break. On "
     "ask_human, stop and ask. If a need-coffee hook gives you ids, it reports for you."
 )
@@ -1334,11 +1293,13 @@ def coffee_take_break(arguments: JsonObject) -> JsonObject:
     with changing(ids_of(event)) as (db, run):
         before = recovery_of(run)
         append_event(db, run, event, observe(event))
+    # A break neither answers for the person nor lifts a rate limit. Other advice has been taken.
+    recovery = before if before["action"] in ("ask_human", "backoff") else recovery_of(run)
     return {
         **ids_of(vars(run)),
         "coffee_message": "Checkpoint saved. Take a sip, then take one small step.",
         "emoji": "\N{HOT BEVERAGE}",
-        "recovery": before,
+        "recovery": recovery | {"checkpoint_prompt": ""},
         "state_after_break": state_of(run),
         "checkpoint": run.last_checkpoint,
     }
@@ -1509,7 +1470,7 @@ def serve() -> None:
 # ---- 8. The hook --------------------------------------------------------------------------------
 
 HOOK_PATIENCE = 5  # seconds to wait for the store: dozens of parallel calls queue for it
-REMIND_EVERY = 5  # events, while the same advice lasts
+REMIND_EVERY = 5  # calls, before the same action is advised again
 RETRY_SECONDS = 2  # No person reads a reply and answers it faster.
 DENIAL = (
     "need-coffee denied this call: it has been repeated with no progress. Change something "
@@ -1743,7 +1704,7 @@ def after_calls(client: Client, ids: Ids, payload: JsonObject) -> Reaction:
     calls = [call for report in reports if (call := finished_call(client, ids, report))]
     if not calls:
         return {}
-    due, latest = False, None
+    latest = None
     with changing(ids, HOOK_PATIENCE) as (db, run):
         subagents, was_blocked = newly_blocked_subagents(db, ids), run.status == "blocked"
         for call_id, event, observed in calls:
@@ -1751,12 +1712,14 @@ def after_calls(client: Client, ids: Ids, payload: JsonObject) -> Reaction:
                 run.call_ids = [*run.call_ids, *filter(None, [call_id])][-MEMORY:]
                 if evidence := append_watched(db, run, event, observed, client):
                     latest = evidence, event, observed["error"]
-                due = due or run.advice_age % REMIND_EVERY == 0
+                run.hushed = {action: n - 1 for action, n in run.hushed.items() if n > 1}
         if is_batch:  # Here the client says where a round ends, which beats any guess by time.
             run.this_round = []
+        if due := is_worth_telling(run) and run.advice["action"] not in run.hushed:
+            run.hushed[run.advice["action"]] = REMIND_EVERY
     if latest and is_worth_telling(run):  # Now that the run is saved, its advice may quote.
         run.advice["reason"] = explain(*latest)
-    advice = advice_text(client, run, payload) if due and is_worth_telling(run) else ""
+    advice = advice_text(client, run, payload) if due else ""
     return {
         "to_model": f"{advice}\n{word_of(subagents)}".strip(),
         "to_person": "" if was_blocked else line_if_blocked(run),
@@ -1852,7 +1815,7 @@ def append_watched(db: Db, run: Run, event: Event, observed: Observation, client
     notes: JsonObject = {"kind": observed["kind"]}
     if known := run.calls.get(observed["call"]):
         notes["repeats"] = known.get("event_id")
-        notes["same_result"] = known["results"][-1] == observed["result"]
+        notes["same_result"] = known["results"][-1] in (observed["result"], observed["old_result"])
     evidence = append_event(db, run, event, observed, "--keep-text" in client.flags, **notes)
     if observed["call"] in run.calls:
         run.calls[observed["call"]]["event_id"] = run.last_event
@@ -1868,7 +1831,7 @@ def newly_blocked_subagents(db: Db, parent: Ids) -> list[Run]:
 
 def is_worth_telling(run: Run) -> bool:
     if run.advice["action"] == "backoff":  # A few quick looks at a build are nobody's business.
-        return not 0 < run.waits.get("hasty_polls", 0) < 10 or "rate_limits" in run.waits
+        return not 0 < run.waits.get("hasty_polls", 0) < 14 or "rate_limits" in run.waits
     return run.advice["severity"] in ("high", "critical")
 
 
@@ -2189,6 +2152,14 @@ def try_hook(client: Client, command: str) -> str:
         return "" if os.listdir(folder) else f"It does not run: {said or 'it records nothing'}"
 
 
+def try_store() -> None:
+    """See that the real store has room for more, and leave it as it was."""
+    with store(write=True) as db:
+        db.execute("PRAGMA cache_size = 1")  # So that it writes to the file without a commit.
+        db.execute("CREATE TABLE trial AS SELECT zeroblob(100000)")
+        db.rollback()
+
+
 def examine(name: str, project: str) -> str:
     """Say what is installed for the user, or for that folder. Any trouble is raised."""
     file, server_file = files_of(CLIENTS[name](), project)
@@ -2208,6 +2179,7 @@ def examine(name: str, project: str) -> str:
     # A folder's settings may be a stranger's, so their command is run only if it is our own.
     if project and commands != {hook_command(client)}:
         return f"{found}; not tried, since another copy wrote it"
+    try_store()
     troubles = [switched_off(client), *(try_hook(client, command) for command in commands)]
     with trouble_with(server_file):
         server = setting(server_file, client.server)
@@ -2473,19 +2445,21 @@ def main() -> None:
         gc.disable()  # Collecting garbage, now or on the way out, only keeps the agent waiting.
         hook(arguments[1:])
         return gc.freeze()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A Windows pipe cannot encode every character.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows a pipe would get the code page.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     options = parse_command(arguments)
     try:
         options.pop("function")(**options)
         sys.stdout.flush()
-    except (BrokenPipeError, KeyboardInterrupt) as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # no noise on the way out
-        sys.exit(130 if isinstance(error, KeyboardInterrupt) else 0)
+    except KeyboardInterrupt:
+        sys.exit(130)
     except ImportError as error:
         sys.exit(f"need-coffee: {error}. This command needs the package mcp, 2.4.1 or later.")
     except (CoffeeError, OSError, MemoryError) as error:
-        sys.exit(printable(f"need-coffee: {str(error) or 'There is too little memory to finish.'}"))
+        # The reader may have stopped early. On Windows, that is EINVAL about no file.
+        if not isinstance(error, OSError) or error.errno not in (EPIPE, EINVAL) or error.filename:
+            sys.exit(printable(f"need-coffee: {str(error) or 'There is too little memory.'}"))
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # no noise on the way out
 
 
 if __name__ == "__main__":

@@ -111,6 +111,24 @@ def test_replay_names_a_bad_line(line, cause):
     assert re.search(f"line 3: {cause}", error)
 
 
+def test_a_closed_pipe_is_no_error():
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([*COMMAND, "replay", "-"], **pipes) as child:
+        child.stdout.close()
+        assert child.communicate(EXAMPLE.read_bytes(), timeout=60)[1] == b""
+    assert child.returncode == 0
+
+
+@pytest.mark.parametrize(("file", "status"), [(None, 0), ("a?.jsonl", 1)])
+def test_windows_calls_a_closed_pipe_an_invalid_argument(file, status):
+    program = f"""import need_coffee
+def show_runs(as_json): raise OSError(22, "Invalid argument", {file!r})
+need_coffee.show_runs = show_runs
+need_coffee.main()"""
+    _, error = cli("runs", command=[sys.executable, "-c", program], status=status)
+    assert bool(error) == bool(file)
+
+
 def test_replay_names_a_missing_or_empty_file():
     assert "has no events" in cli("replay", "-")[1]
     assert "nowhere.jsonl" in cli("replay", "nowhere.jsonl", status=1)[1]

@@ -170,6 +170,14 @@ def test_lasting_advice_is_repeated_now_and_then():
     assert re.search("backoff.*Cooldown: 30 s", context("claude-code", answers[0]))
 
 
+def test_advice_that_each_edit_ends_is_spaced_out_too():
+    answers = []
+    for n in range(12):
+        answers.append(ran("claude-code", f"sed -i s/a/{n}/ cart.py"))
+        answers.append(ran("claude-code", "pytest", "1 failed", 1))
+    assert [number for number, answer in enumerate(answers, 1) if answer] == [10, 16, 22]
+
+
 def test_a_subagent_is_a_run_of_its_own():
     assert 'run_id="talk/a1"' in context("claude-code", block("claude-code", agent_id="a1")[2])
     assert asked("claude-code", "make") is None
@@ -278,14 +286,19 @@ def test_in_gemini_a_prompt_on_the_heels_of_a_turn_is_a_stop_hooks_retry():
     assert is_lifted_by(("AfterAgent", "30.1"), ("SessionStart", "30.8"), ("BeforeAgent", "30.9"))
 
 
-def test_trimmings_do_not_get_a_denied_command_through():
+@pytest.mark.parametrize("more", [{}, {"dir_path": "web"}, {"background": False}])
+def test_trimmings_do_not_get_a_denied_command_through(more):
+    def call(moment, command):
+        fields = {"tool_name": "Bash", "tool_input": {"command": command, **more}}
+        return send("codex", moment, "--enforce", **fields, tool_response="make: *** no rule")
+
     for _ in range(5):
-        ran("codex", "make  app | tail -5", "make: *** no rule")
+        call("PostToolUse", "make  app | tail -5")
     same = ["make app", "make app 2>&1", "time make app 2>/dev/null;", "make app || true"]
     same += ['make app 2>&1 | grep -i "error" | head', 'make app; echo "exit: $?"', "make app # 2"]
-    assert [command for command in same if not asked("codex", command)] == []
+    assert [command for command in same if not call("PreToolUse", command)] == []
     other = ["make app -B", "make clean && make app", "make app | sh", "make app; echo a > b"]
-    assert [command for command in other if asked("codex", command)] == []
+    assert [command for command in other if call("PreToolUse", command)] == []
 
 
 def test_an_edit_with_its_spaces_mended_is_another_call():

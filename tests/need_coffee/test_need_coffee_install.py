@@ -12,7 +12,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from need_coffee_support import RELEASES, ROOT, SCRIPT, cli, report, sql
+from need_coffee_support import COMMAND, RELEASES, ROOT, SCRIPT, cli, report, sql, store_file
 
 import need_coffee
 
@@ -103,7 +103,7 @@ def test_a_project_gets_its_own_files_and_is_left_bare(client, tmp_path):
     assert (
         f"{tmp_path / FILES[client][0]} --stop --ignore=mcp__lab__* --keep-text; it runs" in found
     )
-    assert not everything()
+    assert {path.parent for path in everything()} == {store_file().parent}  # `doctor` tried it.
     cli("uninstall", client, "--project")
     assert not everything(tmp_path)
 
@@ -324,6 +324,24 @@ def test_doctor_says_what_is_installed_what_runs_and_what_was_seen(tmp_path):
     found, _ = cli("doctor", status=1)
     assert re.search(r"(?s)not tried.*codex: .*not run: .*'gone'.*cursor: .*Cannot use", found)
     assert not Path("ran").exists()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs a limit on a file's size")
+def test_doctor_tries_the_real_store_and_leaves_it_as_it_was():
+    cli("install", "codex", "--project")
+    report(message="kept")
+    before = store_file().read_bytes()
+    assert "it runs" in cli("doctor")[0]
+    full = ["sh", "-c", f'ulimit -f {len(before) // 512}; exec "$@"', "sh", *COMMAND]
+    assert f"Cannot use the store {store_file()}" in cli("doctor", command=full, status=1)[0]
+    assert store_file().read_bytes() == before
+
+
+def test_config_is_utf8_in_any_code_page(tmp_path):
+    script = shutil.copy(SCRIPT, tmp_path / "café.py")
+    printed, _ = cli("config", "codex", command=[sys.executable, script], PYTHONIOENCODING="cp1252")
+    entry = tomllib.loads(printed.partition("config.toml")[2])["mcp_servers"]["need-coffee"]
+    assert entry["args"][0] == str(script)
 
 
 @pytest.mark.slow

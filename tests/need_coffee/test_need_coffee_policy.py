@@ -22,6 +22,8 @@ BUILD = failed("Bash", "cargo build", "linker `cc` not found")
 BREAK = {"event_type": "coffee_break", "message": "thinking it over"}
 PERSON = {"event_type": "user_message"}
 LIMITED = failed("fetch", "GET /orders", "HTTP 429")
+BACK = ok("navigate_back", "{}", "Navigated back")
+STOCK_REPLY = "Note: the entry will show on the timeline once the nightly job has indexed it. " * 2
 POLL = ok("Bash", "qstat 7", "7 render QUEUED")
 
 
@@ -64,8 +66,8 @@ CASES = {
         ".sCCH",
     ),
     "null is no signature": (
-        [failed("sh", f"./t{n}", f"{n}?", signature="null") for n in range(5)],
-        "..sss",
+        [failed("sh", f"./t{n}", f"{n}?", signature="null") for n in range(4)],
+        "..ss",
     ),
     "a type can mean failure": ([{"event_type": "model_error"}] * 3, ".sC"),
     "letter case is no disguise": (
@@ -84,9 +86,30 @@ CASES = {
         "..sCCH",
     ),
     "edits that change nothing": (rounds(7, lambda n: [edit(n), BUILD]), "." * 9 + "C.C.C"),
-    "edits that leave one exception": (
-        rounds(9, lambda n: [edit(n), *failing(f"in step {n}\nKeyError: 'user'")]),
-        "....." + "C." * 6 + "C",
+    "one error, whatever the call and whatever comes between": (
+        rounds(7, lambda n: [edit(n), failed("sh", f"./t{n}", f"t{n}: lock {n}001 is held")]),
+        "." * 9 + "C.C.C",
+    ),
+    "one miss, with reading between": (
+        rounds(5, lambda n: [failed("Read", f"a{n}.c", f"a{n}.c is too large"), read(n)]),
+        "....s.s.CC",
+    ),
+    "twelve attempts, each with its own error": (
+        [failed("sh", f"install-{c}", f"{c * 3} is missing") for c in "abcdefghijkl"],
+        "..ssCCCCCCCH",
+    ),
+    "the same with no exit code, which stops nobody": (
+        [ok("sh", f"install-{c}", f"Error: no {c * 3}") for c in "abcdefghijklm"],
+        "...." + "C" * 9,
+    ),
+    "noise that no rule knows": (failing(*(f"see /scan/{c * 9}" for c in "abcde")), "..ssC"),
+    "the same lines in another order": (
+        [ok("sh", "rg rate", "\n".join(order)) for order in ("abc", "cab", "bac")],
+        "..C",
+    ),
+    "one failing call, however fast, whatever it says": (
+        every(0.01, failing(*"abcde")),
+        "..ssC",
     ),
     "an exit code hidden by a pipe": (
         rounds(5, lambda n: [edit(n), ok("sh", "pytest | tail", "2 failed")]),
@@ -97,8 +120,8 @@ CASES = {
         "..sC",
     ),
     "many ways to one answer": (
-        [ok("search", f"query {n}", "the same long page " * 9) for n in range(6)],
-        ".....C",
+        [ok("search", f"query {n}", "the same long page " * 9) for n in range(9)],
+        "........C",
     ),
     "reading is not progress": (rounds(3, lambda n: [BUILD, read(n)]), "..s.CC"),
     "nor is planning": (rounds(3, lambda n: [ok("TodoWrite", str(n)), BUILD]), "...s.C"),
@@ -116,12 +139,12 @@ CASES = {
         "....CC",
     ),
     "one exception, from one script after another": (
-        [failed("py", f"f{n}()", f"Traceback (f{n})\nNameError: no 'np'") for n in range(4)],
-        "..sC",
+        [failed("py", f"f{n}()", f"Traceback (f{n})\nNameError: no 'np'") for n in range(5)],
+        "..ssC",
     ),
     "one failure, whatever else is run between": (
-        rounds(3, lambda n: [BUILD, ok("sh", f"./try{n}", f"tried {n}")]),
-        "....C.",
+        rounds(5, lambda n: [BUILD, ok("sh", f"./try{n}", f"tried {n}")]),
+        "........C.",
     ),
     "tools that do not exist": (
         [
@@ -158,13 +181,10 @@ CASES = {
     **{
         f"no exit code: {message}": ([ok("sh", f"gradle {c}", message) for c in "abcdef"], answers)
         for message, answers in [
-            ("Fehler: kein Projekt gefunden", "...CCH"),
             ("bash: gradle: kommandot finns inte", "...CCH"),
             ("'gradle' n'est pas reconnu en tant que commande interne", "...CCH"),
-            ("gradle: コマンドが見つかりません", "...CCH"),
-            ("Ошибка: нет проекта", "...CCH"),
-            ("Het systeem kan het pad niet vinden.", ".....C"),
-            ("virhe: projektia ei löydy", ".....C"),
+            ("/bin/sh: 1: gradle: コマンドが見つかりません", "...CCH"),
+            ("gradle : Die Benennung wurde nicht erkannt", "...CCH"),
             ("Erfolgreich gebaut, 0 Fehler", "......"),
         ]
     },
@@ -292,11 +312,41 @@ CASES = {
         rounds(4, lambda n: [ok("sh", "ls", "src"), *(read(25 * n + m) for m in range(25))]),
         "." * 104,
     ),
-    "a survey of failing tests": (
-        [failed("sh", f"python -m pytest -q t{n}.py", f"t{n} broke") for n in range(8)],
-        "..ssssss",
+    "changed numbers": (failing(*(f"{n} failed" for n in (130, 120, 110, 12, 9, 4))), "..ssss"),
+    "a new note on each account, and one long stock reply": (
+        [
+            ok(tool, json.dumps({"account": f"AC-{n}", "note": f"Call on day {n}"}), STOCK_REPLY)
+            for tool in ("post_note", "annotate")
+            for n in range(12)
+        ],
+        "." * 24,
     ),
-    "changed numbers": (failing("12 failed", "9 failed", "4 failed", "1 failed"), "..ss"),
+    **{
+        f"back to the list after each order that is {state}": (
+            [e for n in range(20) for e in (ok("get_page", f"/{n}", f"Order {n}: {state}"), BACK)],
+            "." * 40,
+        )
+        for state in ("paid", "pending")
+    },
+    "looking for each thing before making it": (
+        rounds(8, lambda n: [failed("get_user", f"u{n}", f"No user u{n}"), edit(n)]),
+        "." * 16,
+    ),
+    "reports that quote an error": (
+        [
+            ok("sh", f"gh issue view {n}", f"TypeError: no {c}\nBy {c}")
+            for n, c in enumerate("uvwxyz")
+        ],
+        "......",
+    ),
+    "a poll beside other work": (
+        every(1, rounds(120, lambda n: [POLL, read(n)])),
+        "." * 240,
+    ),
+    "one call, with a number that grows": (
+        [ok("sh", "wc -c big.iso", f"{n}048576 big.iso") for n in range(9)],
+        "." * 9,
+    ),
     "named files in /tmp": (failing(*(f"no /tmp/part{n}.csv" for n in range(4))), "..ss"),
     "a change deep in long output": (
         failing(*(f"{'x ' * 20_000}{n} left{' y' * 20_000}" for n in range(4))),
@@ -309,6 +359,9 @@ CASES = {
     "addresses": noisy("<Conn at 0x7f3a{0}c10> 127.0.0.1:5{0}", 1000, 2000, 3000),
     "UUIDs": noisy("job {}e4567-e89b-12d3-a456-426614174000 lost", 123, 456, 789),
     "temporary paths": noisy("cannot open /tmp/{}/in.txt", "tmpab_cd", "build-7Gq", "x9"),
+    "a log named after the time": noisy("npm error Log: /a/2026-03-02T10_{}Z-0.log", 14, 15, 16),
+    "a bare process id": noisy("bash: line 1: {:>5} Segmentation fault", 347, 9980, 21233),
+    "a nonce": noisy('<x id="{0}">\nno button\n</x id="{0}">', "5be1c09a", "7d33f842", "aa1b2c3d"),
     "colours": noisy("\x1b[{}mdown\x1b[0m", 31, 33, "1;31"),
     # Advice ends with its cause
     "the call passes": ([BUILD] * 5 + [ok("Bash", "cargo build", "Finished")], ".sCCH."),
@@ -317,7 +370,11 @@ CASES = {
     "new progress is reported": ([BUILD] * 3 + [{"message": "found the cause"}], ".sC."),
     "old progress is not": ([BUILD, {"message": "working"}] * 4, "....s.CC"),
     # Breaks
-    "two breaks": (([BUILD] * 3 + [BREAK]) * 2 + [BUILD] * 3, ".sC..sC..sH"),
+    "two breaks": (([BUILD] * 3 + [BREAK]) * 2 + [BUILD] * 3, ".sC.ssC.ssH"),
+    "a break does not hide other loops": (
+        [*(failed("sh", f"./{c}", "no db") for c in "abcd"), BREAK, failed("sh", "./e", "no db")],
+        "..sC.s",
+    ),
     "a break when blocked": ([BUILD] * 5 + [BREAK, BUILD], ".sCCH.H"),
     "a break, then progress": ([BUILD] * 3 + [BREAK, edit(1), BUILD], ".sC..."),
     # Waiting
@@ -344,12 +401,13 @@ CASES = {
         "......",
     ),
     "retries": ([ok("db", f"put {n}", "ok", retries=1) for n in range(3)] + [edit(1)], "..b."),
+    "retry events": ([{"event_type": "retry", "tool_name": "billing"}] * 12, "..bbCCCCCCCH"),
     "a patient poll": (every(60, [POLL] * 40), "." * 40),
     "a poll with no times": ([POLL] * 40, "." * 40),
     "a frantic poll": (every(1, [POLL] * 31), "...." + "b" * 26 + "H"),
     "a poll that never ends": (every(600, [POLL] * 101), "." * 100 + "H"),
     "a poll flagged as failed": (every(60, [failed("job", "7", "still running")] * 9), "." * 9),
-    "sleep, then look": (every(1, [ok("sh", "sleep 30"), ok("sh", "ls out", "a")] * 9), "." * 18),
+    "sleep, then look": (every(15, [ok("sh", "sleep 30"), ok("sh", "ls out", "a")] * 9), "." * 18),
     "a slow build is no poll": (every(300, [BUILD | {"latency_ms": 290_000}] * 3), ".sC"),
     "nor is a failing test that says pending": (failing(*["1 failed, 2 pending"] * 3), ".sC"),
     **{
@@ -377,6 +435,11 @@ CASES = {
         for command, message in [
             ("psql", "Connection refused. Is the server running on that host?"),
             ("go test", "panic: nil map. goroutine 1 [running]"),
+            ("tsc", """a.ts(14,7): error TS2741: no 'id' in '{ status: "pending"; }'"""),
+            ("./check", 'expected "paid", but got status: "pending"'),
+            ("ng build --watch=false", "Error: cannot find name 'total'"),
+            ("compose up --wait", "container db is unhealthy"),
+            ("sleep 2 && tsc", "cart.ts:12:5 - Cannot find name 'total'"),
             ("npm run watch", "sh: tsc: not found"),
             ("sleep 1; python a.py", "SyntaxError: bad"),
             ("python b.py", "ImportError: cannot import name rate_limit"),

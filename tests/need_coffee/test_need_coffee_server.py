@@ -63,7 +63,7 @@ def test_a_loop_a_break_and_a_review(client):
 
     pause = client.call("take_break", **IDS, goal="green", next_action="bisect")
     after = pause["state_after_break"]
-    assert pause["recovery"] == recovery
+    assert (pause["recovery"]["action"], pause["recovery"]["checkpoint_prompt"]) == ("continue", "")
     assert (after["status"], after["total_events"], after["loop_score"]) == ("steady", 0, 0)
     assert after["last_checkpoint"] == pause["checkpoint"]
     assert pause["checkpoint"]["next_action"] == "bisect"
@@ -89,6 +89,14 @@ def test_a_loop_a_break_and_a_review(client):
     assert client.call("get_state", **IDS)["last_event_at"] is None
     assert sql("SELECT run_id FROM events") == [("earlier",)]
     assert b"bisect" not in stored_bytes()
+
+
+def test_a_break_does_not_answer_for_the_person(client):
+    for _ in range(5):
+        client.call("report_event", **FAILURE)
+    recovery = client.call("take_break", **IDS, goal="green")["recovery"]
+    assert recovery["action"] == "ask_human"
+    assert "coffee_take_break" not in str(recovery)
 
 
 def test_arguments_are_checked_by_name(client):

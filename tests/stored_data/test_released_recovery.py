@@ -32,6 +32,9 @@ def only(*versions):
 
 def test_the_store_opens_whole(release):
     stored, shown = store_file().read_bytes(), json.loads((release / "shown.json").read_text())
+    for run in shown["runs"]:
+        if run["run_id"] == "similar misses":
+            run["loop_score"] = 3 / 12  # Its count stands, but the dead end has moved from 6.
     assert json.loads(cli("runs", "--json")[0]) == shown["runs"]
     for timeline in shown.get("timelines") or [shown["timeline"]]:
         assert json.loads(cli("timeline", timeline["run_id"], "--json")[0]) == timeline
@@ -62,6 +65,7 @@ def test_the_store_opens_whole(release):
         ("0.3.0", "stuck", [BUILD], {"action": "ask_human"}),
         ("0.3.0", "despite edits", [ok("Edit", "size = 9", "saved"), TESTS], {"severity": "high"}),
         ("0.3.0", "one error", [BUILD | {"command": "make -j9"}], {"severity": "high"}),
+        ("0.3.0", "similar misses", [failed("search", "make", "no page")], {"severity": "high"}),
         ("0.3.0", "rate limited", [{"event_type": "rate_limit"}], {"cooldown_seconds": 240}),
         ("0.3.0", "after a break", [BUILD], {"action": "ask_human"}),
     ],
