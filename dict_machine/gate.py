@@ -131,8 +131,8 @@ class Gate:
     def _check_options(self, call: Call, in_a_tool: bool) -> None:
         self.options.check_wanted()
         if self.options.approval not in (None, call.approval) and not call.lasting:
-            why = f"The session has moved on since request {self.options.approval}, so nothing ran."
-            raise refusal("not_waiting", why)
+            why = f"Request {self.options.approval} was withdrawn or used, or has lapsed."
+            raise refusal("not_waiting", f"{why} This call did not run.")
         # So a tool that fails can always be rolled back.
         if in_a_tool and (call.kind not in QUICK_KINDS or call.waits or call.approval):
             why = f"'{call.action}' is an effect, a read or needs approval, so no tool may take it."
