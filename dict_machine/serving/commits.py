@@ -21,7 +21,7 @@ class Batch:
         self.began, self.size = time.monotonic(), 0
         self.ended = threading.Event()
         self.error: LedgerError | None = None
-        self.troubled = False  # If so, the store is opened afresh, in case it has been mended.
+        self.had_error = False  # If so, the store is opened afresh, in case it has been mended.
         self.undone = False  # Whether it is known to have left nothing on disk.
 
 
@@ -42,7 +42,7 @@ class SharedLedger(Ledger):
         return self._writer == threading.get_ident()
 
     @property
-    def failed_in_company(self) -> bool:
+    def failed_with_batch(self) -> bool:
         """Whether this thread's last write was undone with others, and might succeed alone."""
         batch: Batch | None = getattr(self._thread, "batch", None)
         return bool(batch and batch.undone and batch.size > 1)
@@ -68,7 +68,7 @@ class SharedLedger(Ledger):
             with super().writing():
                 yield
         except LedgerError:
-            batch.troubled = True
+            batch.had_error = True
             raise
         finally:
             self._writer = None
@@ -76,9 +76,9 @@ class SharedLedger(Ledger):
                 self._end_batch()
             self._turn.release()
             if batch.size:
-                self._await(batch)
+                self._wait_for_commit(batch)
 
-    def _await(self, batch: Batch) -> None:
+    def _wait_for_commit(self, batch: Batch) -> None:
         while not batch.ended.wait(MAX_BATCH_SECONDS):
             if self._turn.acquire(blocking=False):  # Whoever was queued has given up.
                 self._end_batch()
@@ -97,6 +97,6 @@ class SharedLedger(Ledger):
             with suppress(LedgerError):
                 batch.undone = (self.entry(tip[0]) or {}).get("hash") != tip[1]
         finally:
-            if batch.troubled:
+            if batch.had_error:
                 self.close()
             batch.ended.set()

@@ -261,7 +261,7 @@ def function_tool(
     return tool_entry(name, about, properties | more, required_inputs(schemas), hints)
 
 
-def hints_for(machine: Machine, actions: Sequence[str]) -> Schema:
+def tool_annotations(machine: Machine, actions: Sequence[str]) -> Schema:
     """What is true of a tool that may take any of these actions."""
     kinds = {machine.kinds[action] for action in actions}
     return {
@@ -285,7 +285,7 @@ def step_tool(machine: Machine, session: Schema) -> dict[str, Any]:
         "inputs": {"type": "object", **inputs},
         **session,
     }
-    hints = hints_for(machine, list(machine.actions))
+    hints = tool_annotations(machine, list(machine.actions))
     return tool_entry("step", "\n".join(about), properties, ["action"], hints)
 
 
@@ -295,7 +295,7 @@ def action_tool(machine: Machine, action: str, session: Schema) -> dict[str, Any
     if 0 < len(before) < len(machine.edges):
         when = " or ".join("first" if source == START else f"after {source}" for source in before)
         about = f"{about} It comes {when}.".strip()
-    hints = hints_for(machine, [action])
+    hints = tool_annotations(machine, [action])
     return function_tool(action, about, machine.schemas[action], session, hints)
 
 

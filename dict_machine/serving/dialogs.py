@@ -13,12 +13,13 @@ class Dialog(NamedTuple):
     """How a client puts a question to its user."""
 
     lines: int | None = None  # How many it shows in a small window, if it cuts off the rest.
-    answers_alone: bool = False  # Whether it may answer, with no form filled in, for nobody.
+    # True if the client may decline by itself, so that a decline is not a person's rejection.
+    auto_declines: bool = False
 
 
-DIALOGS = {"claude-code": Dialog(lines=4), "codex-mcp-client": Dialog(13, answers_alone=True)}
+DIALOGS = {"claude-code": Dialog(lines=4), "codex-mcp-client": Dialog(13, auto_declines=True)}
 DIALOG_COLUMNS = 74
-# Codex can accept a form with no field by itself, and with no default takes a stray Enter for yes.
+# Codex can accept a form with no field by itself, and with no default a stray Enter approves.
 APPROVAL_FORM = {
     "type": "object",
     "properties": {
@@ -55,11 +56,11 @@ def question_for(client: str, request: Entry, state: State) -> str | None:
     return "\n".join(pieces) if len(pieces) <= room else None
 
 
-def meaning_of_answer(client: str, action: str, form: Mapping[str, Any] | None) -> bool | None:
-    """True for a person's yes, False for their no, and None if nobody is known to have answered."""
+def classify_answer(client: str, action: str, form: Mapping[str, Any] | None) -> bool | None:
+    """True for an approval, False for a rejection, and None if no person is known to have said."""
     if action == "accept":
         approves = (form or {}).get("approve")
         return approves if isinstance(approves, bool) else None
-    if action == "decline" and not DIALOGS.get(client, Dialog()).answers_alone:
+    if action == "decline" and not DIALOGS.get(client, Dialog()).auto_declines:
         return False
     return None

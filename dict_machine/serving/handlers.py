@@ -8,10 +8,9 @@ import gc
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from functools import partial
-from itertools import count
 from threading import Event
 from typing import Any, NamedTuple
 
@@ -23,9 +22,9 @@ from dict_machine.machine import Reply
 from dict_machine.replies import refused_reply
 from dict_machine.serving.commits import SharedLedger
 from dict_machine.serving.describe import VERSION, Agent
-from dict_machine.serving.dialogs import APPROVAL_FORM, meaning_of_answer, question_for
+from dict_machine.serving.dialogs import APPROVAL_FORM, classify_answer, question_for
 from dict_machine.serving.notices import Notices
-from dict_machine.serving.tokens import CALLERS_NAME
+from dict_machine.serving.tokens import CALLER_NAME_KEY
 from dict_machine.serving.transports import Result, Workers
 from dict_machine.text import shorten
 from ledger import Ledger, LedgerError, os_user, printable
@@ -34,7 +33,6 @@ INVALID_PARAMS, INTERNAL_ERROR = -32602, -32603
 MAX_CONNECTIONS = 100_000  # whose current session is remembered
 MAX_QUESTIONS = 100  # that have been put to a client, and not answered
 BRIEF_WAIT_SECONDS = 0.005  # for which the event loop may stand still, and hear no cancellation
-FIRST_PROGRESS_SECONDS = 0.1  # and then each second
 DECISION_POLL_SECONDS = 0.25  # between looks at a request for which a call is waiting
 # With Python's default, a busy server spends a tenth of its time sweeping for garbage.
 OBJECTS_BETWEEN_SWEEPS = 20_000
@@ -57,7 +55,7 @@ class ToolCall(NamedTuple):
     arguments: dict[str, Any]
 
 
-def question_about(seq: int, gate: Gate) -> str | None:
+def read_question(seq: int, gate: Gate) -> str | None:
     try:
         session, request = check_decidable(gate.machine, gate.ledger, seq, approves=True)
     except (Refusal, LedgerError):  # Somebody was quicker, or the next call will say what is wrong.
@@ -100,24 +98,6 @@ def protocol_error(code: int, message: str) -> Exception:
     return MCPError(code, excerpt(message))
 
 
-@contextmanager
-def progress_reports(context: Any, subject: str) -> Iterator[None]:
-    """Tell the client each second that its call is still open."""
-    import asyncio
-
-    async def report() -> None:
-        await asyncio.sleep(FIRST_PROGRESS_SECONDS)
-        for seconds in count():
-            await context.session.report_progress(seconds + 1, message=f"{subject}: {seconds} s")
-            await asyncio.sleep(1)
-
-    reporting = asyncio.create_task(report())
-    try:
-        yield
-    finally:
-        reporting.cancel()
-
-
 class Handlers(ABC):
     """What every server does with a call. A subclass says what is served."""
 
@@ -128,7 +108,7 @@ class Handlers(ABC):
         self.ledger, self.workers = SharedLedger(ledger), workers
         self.notices = Notices(self.machine, ledger, settings.on_wait)
         self.callers: dict[str, Caller] = {}  # By connection, the longest idle first.
-        self.asked: dict[str, tuple[ToolCall, Reply]] = {}  # By the token that an answer brings.
+        self.open_questions: dict[str, tuple[ToolCall, Reply]] = {}  # By their request_state.
 
     # ---- What a subclass gives -------------------------------------------------------------------
 
@@ -170,32 +150,32 @@ class Handlers(ABC):
     async def call_tool(self, context: Any, params: Any) -> Any:
         call, caller = ToolCall(params.name, params.arguments or {}), self.caller_of(context)
         if params.request_state is not None:  # From 2026-07-28, an answer comes as a second call.
-            return self.tool_result(await self.answered(context, caller, call, params))
+            return self.tool_result(await self.resume_with_answer(context, caller, call, params))
         reply = await self.try_call(context, caller, call, None)
         if reply.get("error") == "awaiting_approval" and self.is_step(call):
             # Never both: a dialog would hold the call up after a person has approved it elsewhere.
             if self.settings.wait_seconds:
                 reply = await self.wait_for_decision(context, caller, call, reply)
             elif self.can_ask(context):
-                return await self.ask(context, caller, call, reply)
+                return await self.ask_in_client(context, caller, call, reply)
         return self.tool_result(reply)
 
     def caller_of(self, context: Any) -> Caller:
         connection, name = "stdio", None
         if not self.settings.on_stdio:
-            name = context.request.scope.get(CALLERS_NAME)
+            name = context.request.scope.get(CALLER_NAME_KEY)
             header = has_connection(context) and context.request.headers.get("mcp-session-id")
             connection = f"{name} {header}" if header else ""
         caller = self.callers.get(connection) or Caller(per_action=self.settings.per_action)
         caller.name, caller.command = name, self.settings.typed_command
         hello = context.session.client_params
         caller.client = shorten(printable(hello.client_info.name[:50]), 40) if hello else ""
-        caller.default = self.default_for(context, bool(connection))
+        caller.default = self.default_session_mode(context, bool(connection))
         if connection:
             remember(self.callers, connection, caller, MAX_CONNECTIONS)
         return caller
 
-    def default_for(self, context: Any, is_remembered: bool) -> Default:
+    def default_session_mode(self, context: Any, is_remembered: bool) -> Default:
         """A subagent shares its parent's connection, so a machine that acts keeps no session."""
         if self.machine.acts or not is_remembered:
             return "none"
@@ -208,15 +188,14 @@ class Handlers(ABC):
         import asyncio
 
         admitted, cancelled = Event(), Event()
+        approval = waiting["approval"] if waiting else None
 
         def check_wanted() -> None:
             if cancelled.is_set():
                 raise Cancelled
 
         def work_if_wanted(gate: Gate) -> Reply:
-            gate.options = CallOptions(
-                check_wanted, admitted.set, waiting["approval"] if waiting else None
-            )
+            gate.options = CallOptions(check_wanted, admitted.set, approval)
             try:
                 return work(gate)
             except Cancelled:
@@ -226,14 +205,14 @@ class Handlers(ABC):
         try:
             if is_slow:  # Until it is admitted, no later call may overtake it.
                 return await asyncio.wrap_future(self.workers.submit(job, admitted))
-            return await self.result_of(job)
+            return await self.run_on_worker(job)
         finally:
             cancelled.set()  # Once its intent is on disk, an action ends and is recorded anyway.
 
     async def read_at_gate(self, caller: Caller, work: Callable[[Gate], Result]) -> Result:
-        return await self.result_of(partial(self.run_on_own_connection, caller, work))
+        return await self.run_on_worker(partial(self.run_on_own_connection, caller, work))
 
-    async def result_of(self, work: Callable[[], Result]) -> Result:
+    async def run_on_worker(self, work: Callable[[], Result]) -> Result:
         import asyncio
 
         future = self.workers.submit(work)
@@ -250,7 +229,7 @@ class Handlers(ABC):
     def run_in_shared_commit(self, caller: Caller, work: GateWork) -> Reply:
         reply = work(Gate(self.machine, self.ledger, caller))
         # An effect that has begun is never a ledger_error, so this runs none a second time.
-        if reply.get("error") == "ledger_error" and self.ledger.failed_in_company:
+        if reply.get("error") == "ledger_error" and self.ledger.failed_with_batch:
             reply = self.run_on_own_connection(caller, work)
         self.notices.after(reply)
         return reply
@@ -282,7 +261,7 @@ class Handlers(ABC):
         return waiting
 
     async def client_has_gone(self, context: Any) -> bool:
-        """The SDK cancels a call for neither of these reasons."""
+        """These are the endings for which the SDK does not cancel a call by itself."""
         if self.workers.is_stopping:
             return True
         return not self.settings.on_stdio and await context.request.is_disconnected()
@@ -297,14 +276,17 @@ class Handlers(ABC):
         wanted = self.settings.on_stdio and self.settings.may_ask
         return wanted and context.session.check_client_capability(forms)
 
-    async def ask(self, context: Any, caller: Caller, call: ToolCall, waiting: Reply) -> Any:
+    async def ask_in_client(
+        self, context: Any, caller: Caller, call: ToolCall, waiting: Reply
+    ) -> Any:
         from mcp import MCPError
 
-        question = await self.read_at_gate(caller, partial(question_about, waiting["approval"]))
+        question = await self.read_at_gate(caller, partial(read_question, waiting["approval"]))
         if question is None:
             return self.tool_result(waiting)
         if not has_connection(context):
-            remember(self.asked, token := os.urandom(16).hex(), (call, waiting), MAX_QUESTIONS)
+            token = os.urandom(16).hex()
+            remember(self.open_questions, token, (call, waiting), MAX_QUESTIONS)
             form = {"mode": "form", "message": question, "requestedSchema": APPROVAL_FORM}
             requests = {"approval": {"method": "elicitation/create", "params": form}}
             return sdk_result("InputRequired", inputRequests=requests, requestState=token)
@@ -314,12 +296,12 @@ class Handlers(ABC):
             answer = None
         return self.tool_result(await self.apply_answer(context, caller, call, waiting, answer))
 
-    async def answered(self, context: Any, caller: Caller, call: ToolCall, params: Any) -> Reply:
-        asked_about, waiting = self.asked.pop(params.request_state, (None, {}))
+    async def resume_with_answer(
+        self, context: Any, caller: Caller, call: ToolCall, params: Any
+    ) -> Reply:
+        asked_about, waiting = self.open_questions.pop(params.request_state, (None, {}))
         if asked_about != call:
-            why = (
-                "This answers no question that this server has open for that call, so nothing ran."
-            )
+            why = "This server has no open question about that call, so nothing ran."
             return refused_reply(caller, call.name, refusal("not_waiting", why), None, None)
         answer = (params.input_responses or {}).get("approval")
         return await self.apply_answer(context, caller, call, waiting, answer)
@@ -329,14 +311,12 @@ class Handlers(ABC):
     ) -> Reply:
         """Record the person's answer, if there was one, and make the call again."""
         said = getattr(answer, "action", "cancel"), getattr(answer, "content", None)
-        if (approves := meaning_of_answer(caller.client, *said)) is None:
+        if (approves := classify_answer(caller.client, *said)) is None:
             return waiting
         by = f"{os_user()} in {caller.client or 'the client'}"
         decide = partial(Gate.approve if approves else Gate.reject, seq=waiting["approval"], by=by)
-        decision = await self.result_of(partial(self.run_in_shared_commit, caller, decide))
+        decision = await self.run_on_worker(partial(self.run_in_shared_commit, caller, decide))
         if "error" in decision:  # The answer came too late, and is not for what stands there now.
-            hint = (
-                "Nothing ran on this answer. Tell the user. get_session shows where things stand."
-            )
+            hint = "Nothing ran on this answer. Tell the user. get_session shows what is open."
             return decision | {"session": waiting["session"], "next_hint": hint}
         return await self.try_call(context, caller, call, waiting)

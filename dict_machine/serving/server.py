@@ -2,8 +2,10 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import count
 from typing import Any
 
 from dict_machine.callers import Caller
@@ -20,7 +22,6 @@ from dict_machine.serving.handlers import (
     Settings,
     ToolCall,
     has_connection,
-    progress_reports,
     protocol_error,
     sdk_result,
 )
@@ -31,6 +32,7 @@ from ledger import Entry, Ledger, LedgerError
 SESSION_VIEWS = {"state": "A session's state.", "history": "Every attempt in a session."}
 RESOURCE_NOT_FOUND = -32002
 FAILURES = ("action_error", "service_error", "unavailable", "ledger_error", "in_doubt")
+FIRST_PROGRESS_SECONDS = 0.1  # and then each second
 
 
 def call_tool(agent: Agent, call: ToolCall, gate: Gate) -> Reply:
@@ -60,6 +62,24 @@ def session_view(name: str | None, view: str, gate: Gate) -> Any:
 def prompt_text(prompt: Callable[[], str]) -> str:
     with catch_user_errors(f"The prompt '{prompt.__name__}'"):
         return prompt()
+
+
+@contextmanager
+def progress_reports(context: Any, subject: str) -> Iterator[None]:
+    """Tell the client each second that its call is still open."""
+    import asyncio
+
+    async def report() -> None:
+        await asyncio.sleep(FIRST_PROGRESS_SECONDS)
+        for seconds in count():
+            await context.session.report_progress(seconds + 1, message=f"{subject}: {seconds} s")
+            await asyncio.sleep(1)
+
+    reporting = asyncio.create_task(report())
+    try:
+        yield
+    finally:
+        reporting.cancel()
 
 
 class WorkflowHandlers(Handlers):
@@ -189,7 +209,7 @@ class WorkflowHandlers(Handlers):
         if params.name not in self.agent.prompts:
             raise protocol_error(INVALID_PARAMS, f"There is no prompt {params.name!r}.")
         try:
-            text = await self.result_of(partial(prompt_text, self.agent.prompts[params.name]))
+            text = await self.run_on_worker(partial(prompt_text, self.agent.prompts[params.name]))
         except Refusal as error:
             raise protocol_error(INTERNAL_ERROR, str(error)) from None
         content = {"type": "text", "text": text}

@@ -15,7 +15,7 @@ from ledger import CommandError, create_private, warn
 
 SHORTEST_TOKEN = 16  # characters
 MAX_TOKEN_FILE_BYTES = 1_000_000
-CALLERS_NAME = "coffee_agents.caller"  # Where a request's ASGI scope has it.
+CALLER_NAME_KEY = "coffee_agents.caller"  # in a request's ASGI scope
 
 Names = dict[bytes, str | None]  # The caller that has each token. A shared token has no name.
 
@@ -37,7 +37,7 @@ def find_tokens(callers_file: Path | None, variable: str, own_file: Path) -> Tok
     else:
         make_token(own_file)
         tokens = Tokens(
-            lambda: {check_token(private_text(own_file), str(own_file)): None},
+            lambda: {check_token(read_private_file(own_file), str(own_file)): None},
             f"Its token is in {own_file}.",
             f"$(cat {shlex.quote(str(own_file))})",
         )
@@ -46,7 +46,7 @@ def find_tokens(callers_file: Path | None, variable: str, own_file: Path) -> Tok
     return tokens
 
 
-def private_text(path: Path) -> str:
+def read_private_file(path: Path) -> str:
     with path.open("rb", buffering=0) as file:  # It is read whole, and for each request.
         found = os.fstat(file.fileno())
         if os.name == "posix" and found.st_mode & 0o077:
@@ -82,11 +82,11 @@ def make_token(path: Path) -> None:
 
 
 def named_tokens(path: Path) -> Names:
-    return names_in_text(private_text(path), path)
+    return parse_named_tokens(read_private_file(path), path)
 
 
 @lru_cache(maxsize=1)  # The file is read for each request, but seldom changes.
-def names_in_text(text: str, path: Path) -> Names:
+def parse_named_tokens(text: str, path: Path) -> Names:
     """Lines of NAME TOKEN. No error quotes a line, since any word of it may be a token."""
     names: Names = {}
     for number, line in enumerate(text.splitlines(), 1):
@@ -131,7 +131,7 @@ def with_tokens(app: Any, read_names: Callable[[], Names]) -> Any:
         scheme, _, offered = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         for token, name in names_now().items():
             if scheme.lower() == b"bearer" and hmac.compare_digest(offered.strip(), token):
-                await app(scope | {CALLERS_NAME: name}, receive, send)
+                await app(scope | {CALLER_NAME_KEY: name}, receive, send)
                 return
         headers = [(b"www-authenticate", b"Bearer"), (b"content-type", b"text/plain")]
         await send({"type": "http.response.start", "status": 401, "headers": headers})

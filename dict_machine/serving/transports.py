@@ -35,14 +35,14 @@ LOOPBACK_NAMES = ["127.0.0.1", "localhost", "[::1]"]
 
 
 class Workers:
-    """Over HTTP, each call has a thread. On stdio they take turns on the main one, but effects."""
+    """Over HTTP, each call has a thread. On stdio, all but slow calls queue for the main one."""
 
     def __init__(self, in_order: bool) -> None:
         from concurrent.futures import ThreadPoolExecutor  # Other commands can do without it.
 
         self.in_order = in_order
         self.pool = ThreadPoolExecutor(MAX_WORKERS)
-        self.main: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self.main_queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self.unanswered: set[object] = set()
         self.is_stopping = False  # After a signal, or the end of standard input.
         for name in {"SIGINT", "SIGTERM", "SIGHUP"} & vars(signal).keys():
@@ -75,7 +75,7 @@ class Workers:
             except RuntimeError as error:  # The server is stopping, and begins nothing new.
                 future.set_exception(error)
 
-        self.main.put(partial(hand_over, begun) if begun else job)
+        self.main_queue.put(partial(hand_over, begun) if begun else job)
         return future
 
     @contextmanager
@@ -218,12 +218,12 @@ def serve_stdio(server: Any, workers: Workers) -> None:
         try:
             anyio.run(serve)
         finally:
-            workers.main.put(None)
+            workers.main_queue.put(None)
 
     # An agent's code keeps the main thread, to which its own connections may be tied.
     with redirect_stdout(sys.stderr):
         threading.Thread(target=event_loop, daemon=True).start()
-        while job := workers.main.get():
+        while job := workers.main_queue.get():
             job()
 
 

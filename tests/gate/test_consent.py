@@ -33,7 +33,7 @@ from support import (
 
 from dict_machine import START, Machine
 from dict_machine.pending import pending_items
-from dict_machine.serving.dialogs import meaning_of_answer, question_for
+from dict_machine.serving.dialogs import classify_answer, question_for
 from examples.refund_agent import META
 from ledger import Ledger, chain_hash, os_user, verify_file
 
@@ -456,7 +456,7 @@ def test_a_no_in_the_dialog_takes_back_a_quicker_yes(agent, gate, home):
     ],
 )
 def test_an_answer_that_may_not_be_a_persons_decides_nothing(client, action, form):
-    assert meaning_of_answer(client, action, form) is None
+    assert classify_answer(client, action, form) is None
 
 
 @pytest.mark.slow
