@@ -22,6 +22,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/w
 PAGES += [ROOT / "CHANGELOG.md"]
 # The pages whose commands are run, each with its reader's folder inside the project's.
 TRANSCRIPTS = {"README.md": ".", "docs/effects.md": ".", "docs/own-workflow.md": "."}
+TRANSCRIPTS["docs/run.md"] = "examples"
 PROMPT, END_OF_INPUT = r"(?:^> |\[y/N\] |\[y/n/later\] )", "\x04"
 FAILURE = r"(?m)^FAILED|^\S+Error: |^Left as it was|^[a-z]+-(agent|gate): "
 posix_only = pytest.mark.skipif(os.name != "posix", reason="the commands are for a POSIX shell")

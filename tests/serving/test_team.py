@@ -57,7 +57,7 @@ def tokens(tmp_path):
 
 
 def script_from_the_docs(name, folder):
-    page = (ROOT / "docs/shared-server.md").read_text()
+    page = (ROOT / "docs/run.md").read_text()
     (folder / name).write_text(re.search(rf'(?s)title="{name}"\n(.*?)```', page)[1])
     return shlex.join([sys.executable, str(folder / name)])
 
@@ -305,15 +305,6 @@ def test_a_notice_and_its_children_end_with_the_server_or_in_time(desk, home, tm
         if ending != "the time limit":
             getattr(client.child, ending)()
         assert select([output], [], [], 60)[0] and output.read() == ""
-
-
-def test_the_desktop_notice_in_the_docs_names_the_item(tmp_path):
-    (tmp_path / "notify-send").write_text('#!/bin/sh\necho "$@"\n')
-    (tmp_path / "notify-send").chmod(0o700)
-    teller = shlex.split(script_from_the_docs("tell_desktop.py", tmp_path))
-    item = json.dumps({"action": "refund", "status": "waiting", "seq": 2})
-    shown = subprocess.check_output(teller, input=item, text=True, env={"PATH": str(tmp_path)})
-    assert shown == "refund: waiting See seq 2.\n"
 
 
 # ---- approvals -----------------------------------------------------------------------------------
