@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any, cast
+from typing import Any
 from urllib.parse import urlsplit
 
 from dict_machine.commands.doctor import check_store, check_upstream, run_checks
@@ -24,7 +24,6 @@ from dict_machine.machine import Target
 from dict_machine.serving.describe import Agent
 from dict_machine.wrap.relay import RelayHandlers
 from dict_machine.wrap.upstream import Upstream, is_url
-from dict_machine.wrap.wrapper import Wrapper
 from ledger import CommandError, Ledger, Options, canonical, warn
 
 WRAPPER_COMMANDS = Family()
@@ -89,7 +88,7 @@ def target_of(upstream: Upstream, label: str | None) -> Target:
 @WRAPPER_COMMANDS.add("serve", add_serve_options, add_upstream_options, LABEL_OPTION)
 def serve_wrapper_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Serve the upstream's tools to an MCP client, under this file's rules."""
-    wrapper = cast(Wrapper, agent.machine)
+    wrapper: Any = agent.machine
     with upstream_in(options, wrapper.fingerprints) as wrapper.upstream:
         wrapper.upstream.connect()
         wrapper.target = target_of(wrapper.upstream, options.label)
@@ -99,7 +98,8 @@ def serve_wrapper_command(agent: Agent, ledger: Ledger, options: Options) -> Non
 @WRAPPER_COMMANDS.add("doctor", add_upstream_options)
 def doctor_wrapper_command(agent: Agent, ledger: Ledger, options: Options) -> int:
     """Check the store and the upstream's tools, and record nothing."""
-    with upstream_in(options, cast(Wrapper, agent.machine).fingerprints) as upstream:
+    wrapper: Any = agent.machine
+    with upstream_in(options, wrapper.fingerprints) as upstream:
         checks = {"store": check_store, "upstream": partial(check_upstream, upstream)}
         return run_checks(checks, agent, ledger)
 

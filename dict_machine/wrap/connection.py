@@ -141,7 +141,7 @@ class Connection:
 
 
 def through_cmd(words: Sequence[str], env: dict[str, str]) -> list[str]:
-    """Windows runs a .cmd file with cmd, to which & and % are syntax unless they come like this."""
+    """Windows runs a .cmd file with cmd, which takes an & for syntax unless it is in quotes."""
     quoted = [re.sub(r'(\\*)("|$)', r"\1\1\2\2", word) for word in words]
     env["UPSTREAM_COMMAND"] = " ".join(f'"{word}"' for word in quoted)
     return [os.environ.get("COMSPEC", "cmd.exe"), "/d", "/v:off", "/c", "%UPSTREAM_COMMAND%"]

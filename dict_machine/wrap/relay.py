@@ -1,6 +1,8 @@
 """A Wrapper as an MCP server. What the upstream says reaches the client as it was said."""
 
 import json
+import time
+from dataclasses import dataclass, field
 from functools import partial
 from threading import Event
 from typing import Any
@@ -16,9 +18,9 @@ from dict_machine.serving.handlers import (
     has_connection,
     protocol_error,
 )
-from dict_machine.wrap.connection import Message
-from dict_machine.wrap.wrapper import OTHER_READS, Relayed, Wrapper
+from dict_machine.wrap.connection import Listener, Message
 
+OTHER_READS = ("resources/read", "prompts/get")  # These are recorded as actions too.
 # The methods that are served, under the capability that the upstream must have.
 RELAYED_METHODS = {
     "tools": ["tools/list", "tools/call"],
@@ -48,6 +50,18 @@ ADVICE = {
 }
 
 
+@dataclass
+class Relayed:
+    """What belongs to one call, beside its name and its arguments."""
+
+    viewer: object  # Whose looks count for it.
+    meta: Message
+    on_progress: Listener | None
+    cancelled: Any  # A Future, which is set once nobody waits for the answer.
+    arrived: float = field(default_factory=time.monotonic)
+    objection: Refusal | None = None  # It is found outside the store's lock, and raised inside.
+
+
 def without_protocol_keys(fields: Message) -> Message:
     """Params or a result, less what belongs to one connection and its version of the protocol."""
     kept = {key: value for key, value in fields.items() if key not in (*COMPLETE, *UNCACHED)}
@@ -65,7 +79,7 @@ def result_in(answer: Message) -> Message:
 
 
 class RelayHandlers(Handlers):
-    machine: Wrapper
+    machine: Any  # A Wrapper, which imports this file for its commands.
 
     def server_options(self) -> dict[str, Any]:
         upstream = self.machine.upstream

@@ -5,11 +5,9 @@ So writes run side by side, and no request withdraws another. Gate.step still de
 
 import json
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import wraps
 from typing import Any
@@ -33,26 +31,14 @@ from dict_machine.schemas import spelt_out, takes
 from dict_machine.serving.handlers import remember
 from dict_machine.session import load
 from dict_machine.values import State
-from dict_machine.wrap.connection import Listener, Message
+from dict_machine.wrap.commands import WRAPPER_COMMANDS
+from dict_machine.wrap.connection import Message
+from dict_machine.wrap.relay import OTHER_READS, Relayed
 from dict_machine.wrap.upstream import LOST_BY_A_BRIDGE, Upstream, hints_of
 from ledger import START, Entry, Ledger, digest, from_now
 
-OTHER_READS = ("resources/read", "prompts/get")  # These are recorded as actions too.
 MAX_LOOKS = 20_000  # digests that are remembered
 FAILURE_LIFETIME = timedelta(hours=1)  # in which the repeat of a failed write waits for a person
-
-
-@dataclass
-class Relayed:
-    """What belongs to one call, beside its name and its arguments."""
-
-    viewer: object  # Whose looks count for it.
-    meta: Message
-    on_progress: Listener | None
-    cancelled: Any  # A Future, which is set once nobody waits for the answer.
-    arrived: float = field(default_factory=time.monotonic)
-    objection: Refusal | None = None  # It is found outside the store's lock, and raised inside.
-
 
 RELAYED: ContextVar[Relayed] = ContextVar("relayed")
 
@@ -72,6 +58,7 @@ class Wrapper(Machine):
 
     repairs_inputs = False
     acts = True  # So that no call goes to the session of an earlier one.
+    commands = WRAPPER_COMMANDS
     upstream: Upstream  # `serve` sets it.
 
     def __init__(
@@ -112,13 +99,6 @@ class Wrapper(Machine):
         self._looks: dict[str, None] = {}
         self._locks: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._remembering = threading.Lock()
-
-    @property
-    def commands(self) -> Mapping[str, Any]:
-        """The commands that differ from those of other machines."""
-        from dict_machine.wrap.commands import WRAPPER_COMMANDS
-
-        return WRAPPER_COMMANDS
 
     # ---- One call --------------------------------------------------------------------------------
 

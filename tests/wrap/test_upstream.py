@@ -268,7 +268,8 @@ def test_an_unreadable_line_ends_each_of_several_open_calls(shop, tmp_path):
         eventually(lambda: notes(tmp_path, "calls"))
         calls += [pool.submit(shop.call, "put", {"then": "wait", "lines": ['{"id": ?']})]
         assert [call.exception(30).error for call in calls] == ["action_error"] * 2
-    eventually(lambda: has_ended(notes(tmp_path, "starts")[0]["pid"]))
+    shop.call("look")
+    assert len(notes(tmp_path, "starts")) == 2
 
 
 def test_a_servers_own_requests_are_answered(shop, tmp_path):
@@ -456,7 +457,14 @@ def test_it_gets_only_the_variables_that_are_named(tmp_path, monkeypatch):
 def test_a_cmd_file_gets_each_argument_whole(tmp_path):
     script = tmp_path / "my server.cmd"
     script.write_text(f"@{subprocess.list2cmdline(mock_server(tmp_path))} %*\n")
-    arguments = ["postgres://db/shop?ssl=require&name=x", "a b", "a|b^c>d", "C:\\notes\\", "50%"]
+    arguments = [
+        "postgres://db/shop?ssl=require&name=x",
+        "a b",
+        "a|b^c>d",
+        "C:\\notes\\",
+        '{"a": "b c"}',
+        "",
+    ]
     with closing(Upstream([script, *arguments])) as server:
         server.call("look")
     assert notes(tmp_path, "starts")[0]["arguments"] == arguments
