@@ -8,6 +8,7 @@ other work has. Whatever else may hold the words is left, and listed with the co
 import json
 import re
 import sys
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import datetime, timedelta
@@ -76,18 +77,21 @@ def phrases_in(
 
 def phrase_finder(phrases: Collection[str]) -> Callable[[str], set[str]]:
     """A function that finds these phrases in a text, in a time that the text alone decides."""
-    lengths = defaultdict[str, set[int]](set)  # Of the phrases that begin in each way.
-    for phrase in phrases:
-        lengths[phrase[:SHORTEST_SIGN]].add(len(phrase))
+    beginnings = {phrase[:SHORTEST_SIGN] for phrase in phrases}
+    ordered, longest = sorted(phrases), max(map(len, phrases), default=0)
+    # If a text sorts just after the first n phrases, it can begin only with one of candidates[n].
+    candidates: list[list[str]] = [[]]
+    for phrase in ordered:
+        candidates.append([*filter(phrase.startswith, candidates[-1]), phrase])
 
     def find(text: str) -> set[str]:
         if len(phrases) <= FEW_PHRASES:
             return {phrase for phrase in phrases if phrase in text}
-        found = set()
+        found: set[str] = set()
         for start in range(len(text)):
-            for length in lengths.get(text[start : start + SHORTEST_SIGN], ()):
-                if (piece := text[start : start + length]) in phrases:
-                    found.add(piece)
+            if text[start : start + SHORTEST_SIGN] in beginnings:
+                rest = text[start : start + longest]
+                found.update(filter(rest.startswith, candidates[bisect(ordered, rest)]))
         return found
 
     return find
