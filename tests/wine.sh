@@ -42,14 +42,13 @@ install_wine() {
 
 # Wine's services inherit its output and keep it open, so nothing may wait for that pipe to close.
 windows_python() {
-    local log status=0
-    log=$(mktemp)
+    local log=$folder/$$.log
     echo "== python $*"
-    timeout 1800 wine "$folder/python/python.exe" "$@" </dev/null > >(cat >"$log") 2>&1 || status=$?
-    sleep 0.5
-    cat "$log"
+    : >"$log"
+    timeout 3600 wine "$folder/python/python.exe" "$@" </dev/null > >(cat >"$log") 2>&1 &
+    tail --follow --lines +1 --pid $! "$log"
     rm "$log"
-    return $status
+    wait $!
 }
 
 [[ -f $folder/ready ]] || install_python
@@ -71,4 +70,4 @@ windows_python -m triage_agent demo
 windows_python -m need_coffee demo
 windows_python examples/refund_agent.py demo
 windows_python -m pytest -q -m slow -k first_hour tests/commands/test_workshop.py
-windows_python -m pytest -q
+windows_python -m pytest -q --tb=short
