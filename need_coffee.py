@@ -26,7 +26,6 @@ Version 0.3.0. Licence: Apache-2.0.
 
 from __future__ import annotations
 
-import binascii
 import gc
 import hashlib
 import io
@@ -36,6 +35,7 @@ import re
 import sqlite3
 import sys
 import time
+from binascii import crc32
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import UTC, datetime
 from errno import EINVAL, EPIPE
@@ -628,7 +628,6 @@ SHELL_WRITE = r"""(?x) (?<![-=2&>])>>?\ ?(?!/dev/null)[\w./~] | \bsed\ -[a-zA-Z]
 SHELL_WAIT = r"""(?aix) (?:^|[;&]\ ?|\bdo\ |start-)sleep\b | \btail\ -f\b
   | (?:^|[\s/])(?:wait|poll)(?![a-z])"""
 SOURCE_FILE = r"\.(?:py|[jt]sx?|go|rs|java|rb|c|h|cpp|cs|php|sh|sql|md|ya?ml)\b"
-WORDS = r"[\w-]+"
 ARGUMENT = r'(?<![\w-])\w[\w./-]*+(?!":)'  # a word that is neither a flag nor a JSON key
 LOG = r"""(?x) (?:\.log|\.out|\.output|/logs?/[\w-]++)(?:["']?\s*(?:$|[|;&]|2>|-\w)|"[,}])
   | (?:^|[;&"]\ ?)(?:tail|journalctl)\s | (?:docker|compose|kubectl)\ logs\s"""
@@ -654,12 +653,13 @@ STILL_GOING = r"""(?aix) no\ new\ output | \bno(?:thing|\ \w+)\ yet\b
     (?:running|pending|queued|waiting|processing|building|starting|creating|in.progress)"""
 MAYBE_GOING = r"""(?aix) \b(?<!not\ )running\b(?!\ (?!(?:on|for|now|since)\b)[a-z]|\s\d+\ test)
   | \b(?:pending|queued|waiting|provisioning|\w+creating)\b | (?<![a-z])in.progress\b"""
-GAVE_UP = r"(?i)error|fail|cannot|already|refused|panic|expected|not found|timed? ?out"
+GAVE_UP = r"(?i)error|fail|cannot|already|refused|panic|expected|missing|not found|timed? ?out"
 BROKEN_CODE = r"""(?x) \b(?:Syntax|Import|Name|Type|Key|Attribute|Reference)Error\b | (?i:assert)
-  | \b[1-9]\d*\ (?:failed|failing) | \bFAIL(?:ED)?:?\ [A-Za-z] | \*\*\*\ \[
-  | \d\)?(?::|\ -)\ (?:fatal\ )?error\b"""
+  | \b[1-9]\d*\ (?:failed|failing) | \bFAIL(?:ED)?:?\ [A-Za-z] | \*\*\*\s
+  | \d\)?(?::|\ -)\ (?:fatal\ )?error\b | :\ (?:\w+\ )?not\ found"""
 TROUBLE = r"""(?x) (?:Error|Exception|error|ERROR|fatal)(?:\ ?\[?[A-Z]+\d+\]?)?: | ERR! | \*\*\*\s
-  | Traceback\ \( | \b[1-9]\d*\ (?:failed|failing|errors?)\b | \bFAIL
+  | Traceback\ \( | \b[1-9]\d*\ (?:failed|failing|errors?)\b | \bFAIL | \[ERROR\] | npm\ error
+  | \bpanic(?::|ked\ at) | Segmentation\ fault | core\ dumped
   | No\ such\ file | command\ not\ found | [Pp]ermission\ denied | [Cc]onnection\ refused
   | ^(?:/\S+/)?(?:ba|z|da)?sh:\ (?!warn)[^:]{1,60}:  # a shell's complaint, in any language"""
 RATE_LIMIT = r"""(?aix) (?:http|status|code)\W?\W?_?429\b
@@ -692,8 +692,8 @@ def observe(event: Event) -> Observation:
         attempt = digest(tool, " ".join(denoise(event["command"]).split()))
     error_keys = keys_of_error(event, kind, attempt, page) if error and not silent else {}
     page = re.sub(SERIAL, "#", page) if error else page
-    lines = sorted(" ".join(line.split()) for line in page.splitlines())
-    result = digest(tool, failed, event["error_kind"], " ".join(lines).strip())
+    in_order = " ".join(sorted(map(str.strip, page.splitlines())))
+    result = digest(tool, failed, event["error_kind"], " ".join(in_order.split()))
     old_result = digest(tool, failed, event["error_kind"], flat)
     if signature:  # The agent has named the failure itself.
         attempt, result, old_result = "", digest(signature), digest(signature)
@@ -727,9 +727,9 @@ def keys_of_error(event: Event, kind: Kind, attempt: str, page: str) -> dict[str
     tool, command = event["tool_name"].strip().lower(), shorten(event["command"], 2000)
     text = without_quotations(page, command).lower().partition("did you mean")[0]
     names = {tool, *re.split(r"__|[./:]", tool)}
-    words = [word for word in re.findall(WORDS, text) if word not in names]
-    own = names.union(re.findall(WORDS, command.lower()))
-    gist = [word for word in re.findall(WORDS, re.sub(SERIAL, "#", text)) if word not in own]
+    words = [word for word in re.findall(r"[\w-]+", text) if word not in names]
+    others = " ".join(set(words).difference(re.findall(r"[\w-]+", command.lower())))
+    gist = sorted(set(re.sub(SERIAL, "", others).split()))
     keys = {
         "ending": digest(attempt, event["error_kind"], last_line(page)),
         "error": digest(event["error_kind"], words),
@@ -764,16 +764,16 @@ def hash_lines(kind: Kind, error: bool, page: str, tool: str, command: str) -> l
     if not is_shell and kind != "think":
         page = without_quotations(page, command)
     lines = [line for line in map(str.strip, page.splitlines()) if line not in printed]
-    forms = [{line} for line in lines]
+    hashes = [[crc32(line.encode())] for line in lines]
     if len(lines) > 6:  # In a heading or a footer, like "lines 5 to 9", new numbers are no news.
         shapes = {edge: re.sub(r"\d+", "", lines[edge]) for edge in (0, 1, 2, -3, -2, -1)}
         for edge, shape in shapes.items():
             if [*shapes.values()].count(shape) == 1:  # Rows look alike, and headings do not.
-                forms[edge].add(shape)
+                hashes[edge].append(crc32(shape.encode()))
     if kind == "run" and not error:  # To run on a new target may change it, whatever the answer.
         targets = re.findall(ARGUMENT if is_shell else IDENTIFIER, re.sub(PRINTING, "", command))
-        forms += [{" ".join(sorted({tool, *targets}))}] if targets else []
-    return [[binascii.crc32(form.encode()) for form in line] for line in forms]
+        hashes += [[crc32(" ".join(sorted({tool, *targets})).encode())]] if targets else []
+    return hashes
 
 
 def without_quotations(text: str, command: str) -> str:
@@ -830,11 +830,12 @@ def kind_of(event: Event, command: str, result: str) -> Kind:
         return "wait"  # whatever the log says
     if broken or reads_source or purpose not in ("read", "run"):
         return purpose
-    # A plain sign of waiting is enough. A hint, or any sign in a failure, has to stand alone.
+    # A plain sign of waiting is enough. A hint, or any sign in an error, has to stand alone.
     alone = len(event["message"]) < 1000 and not re.search(GAVE_UP, result)
     if re.search(STILL_GOING, result) and (alone or not (failed or re.search(TROUBLE, result))):
         return "wait"
-    return "wait" if alone and re.search(MAYBE_GOING, result) else purpose
+    quotes = failed and re.search("['\"`]", result)
+    return "wait" if alone and not quotes and re.search(MAYBE_GOING, result) else purpose
 
 
 def is_spent(message: str) -> bool:
@@ -896,7 +897,7 @@ NOISE = r"""(?ax) \b(?=[0-9a-fA-FlpPrRsStT])(?:  # For speed: what a branch can 
   | pytest-\d+ | line\ \d+,\ in\b )  # An edit shifts the line numbers in a traceback."""
 # In an error, so is any word with three digits or a decimal, unless it counts the errors.
 SERIAL = r"""(?ax) (?<![\w.-]) (?!\d{3}\ (?:fail|error|problem))
-    (?=[\w.-]{0,80}? \d (?:\.\d | (?:[A-Za-z_.-]{0,20}+\d){2})) [\w.-]++"""
+    [A-Za-z_.-]*+ \d (?:\.\d | (?:[A-Za-z_.-]*+\d){2}) [\w.-]*+"""
 SHELL_LINE = r"(sh: (?:\w+ )?)\d+:"  # A lasting shell counts its lines, where a new one says 1.
 # What says what went wrong, the surest sign first.
 DIAGNOSES = [

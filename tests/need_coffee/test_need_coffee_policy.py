@@ -102,6 +102,10 @@ CASES = {
         [ok("sh", f"install-{c}", f"Error: no {c * 3}") for c in "abcdefghijklm"],
         "...." + "C" * 9,
     ),
+    "a log's name, with no exit code": (
+        [ok("sh", "npm start", f"npm error Log: /a/10_14_{n}1Z.log") for n in range(3)],
+        "..C",
+    ),
     "noise that no rule knows": (failing(*(f"see /scan/{c * 9}" for c in "abcde")), "..ssC"),
     "the same lines in another order": (
         [ok("sh", "rg rate", "\n".join(order)) for order in ("abc", "cab", "bac")],
@@ -437,6 +441,7 @@ CASES = {
             ("go test", "panic: nil map. goroutine 1 [running]"),
             ("tsc", """a.ts(14,7): error TS2741: no 'id' in '{ status: "pending"; }'"""),
             ("./check", 'expected "paid", but got status: "pending"'),
+            ("npm run build", "Type 'pending' is not assignable to type 'Done'"),
             ("ng build --watch=false", "Error: cannot find name 'total'"),
             ("compose up --wait", "container db is unhealthy"),
             ("sleep 2 && tsc", "cart.ts:12:5 - Cannot find name 'total'"),
@@ -561,7 +566,7 @@ def test_nothing_new_is_noticed_after_more_lines_than_a_run_can_remember():
 def test_no_text_makes_a_pattern_blow_up(full):
     """A quadratic pattern would take many minutes over these, and the command would be stopped."""
     units = [*"1a /.-:\x1b", "1.", "0x", "tmp/", "pid ", "sk-", "token=", "://a:", "\x1b["]
-    units += ["_key", "-a", "echo ", "login ", "key\\", "Error: ", "A ", "\n"]
+    units += ["_key", "-a", "echo ", "login ", "key\\", "Error: ", "A ", "\n", "a", "a1 "]
     texts = [unit * ((1_000_000 if full else 200_000) // len(unit)) for unit in units]
     answers = replay(failed("sh", text[:50_000], text) for text in texts)
     assert len(answers) == len(units)
