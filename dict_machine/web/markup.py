@@ -131,17 +131,19 @@ button[value=reject] { border-color: var(--red); color: var(--red) }
 nav .pill { margin-left: .4rem }
 .bar > :last-child { margin-left: auto }
 main:has(.live) { max-width: none }
-.live { display: grid; grid-template-columns: 1fr 1fr; gap: 2rem; align-items: start }
+.live { display: grid; grid-template-columns: 1fr 1fr; gap: 2rem; align-items: start;
+  font-size: clamp(1rem, 1.35vw, 1.7rem) }
 .live svg { display: block; margin: auto; width: auto; max-width: 100%;
   height: calc(100vh - 7.4rem); min-height: min-content }
-.live aside { position: sticky; top: 0; font-size: clamp(1rem, 1.35vw, 1.7rem) }
+.live aside { position: sticky; top: 0 }
 .live h2 { font-size: 1.6em; color: var(--tone) }
 .live .card.refused { background: var(--tint); font-size: 1.4em }
 .live .refused code { font-size: 1.2em; font-weight: 700 }
-.legend { text-align: center }
+.legend { text-align: center; font-size: min(1rem, 3.2vw) }
 @media (max-width: 50rem) {
   main, header, .card { padding-inline: 1rem }
-  nav a { padding-inline: .45rem; font-size: .85rem }
+  nav { gap: 0; font-size: .8rem }
+  nav a { padding-inline: .5rem }
   .list thead, .focus { display: none }
   .list tr { display: flex; flex-wrap: wrap; gap: .1rem .7rem; padding: .5rem .3rem }
   .list td, .values td, .values th { padding: .15rem }

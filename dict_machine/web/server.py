@@ -117,10 +117,10 @@ class PageSite:
 
     def let_in(self, secret: str) -> PageAnswer:
         if not is_same_secret(secret, self.link):
-            raise PageError(403, "A link works once. `web` has printed a new one in its terminal.")
+            raise PageError(403, "A link works once. Open the newest one in the terminal.")
         if time.time() > self.link_lapses:
             self.offer_link("That link had lapsed. Open")
-            raise PageError(403, "This link has lapsed. `web` has printed a new one.")
+            raise PageError(403, "This link has lapsed. Open the new one in the terminal.")
         self.offer_link("The link has been used. For another browser, open")
         cookie = f"page={self.cookie}; Path=/{self.folder}/; HttpOnly; SameSite=Strict"
         # After a redirect, a browser that came from another site would not send that cookie.
@@ -130,11 +130,11 @@ class PageSite:
     def check_reader(self, folder: str, cookies: str) -> None:
         ours = [is_same_secret(pair.strip(), f"page={self.cookie}") for pair in cookies.split(";")]
         if not (is_same_secret(folder, self.folder) and any(ours)):
-            raise PageError(403, "Open the newest link that `web` has printed in its terminal.")
+            raise PageError(403, "To get in, open the newest link that the terminal shows.")
 
     def check_form(self, headers: Any, fields: Mapping[str, str]) -> str:
         if self.by is None:
-            raise PageError(403, "Only a person may decide, and `web` has no terminal.")
+            raise PageError(403, "Only a person may decide, and this page has no terminal.")
         source = headers.get("Origin"), headers.get("Sec-Fetch-Site", "same-origin")
         is_ours = source == (f"http://{self.host}", "same-origin")
         if not (is_ours and is_same_secret(fields.get("token"), self.token)):

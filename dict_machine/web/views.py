@@ -105,7 +105,7 @@ def decision_forms(visit: Visit, item: Item) -> Iterator[Html]:
         return tag("button", text, name="choice", value=choice)
 
     if visit.token is None:
-        yield tag("p.dim", "This page only shows. To decide here, start `web` in a terminal.")
+        yield tag("p.dim", "This page only shows. To decide here, start it in a terminal.")
     elif item.status == "in_doubt":
         about = "What it set, as JSON (optional)"
         box = tag("textarea", name="changes", rows=1, placeholder=about, aria_label=about)
@@ -138,7 +138,7 @@ def call_details(visit: Visit, entry: Entry) -> Iterator[object]:
 
 def item_card(visit: Visit, item: Item) -> Html:
     seq, notes = item.entry["seq"], [*case_notes(visit.ledger, item), age_text(item)]
-    if item.status == "approved":
+    if any(request["seq"] == seq for request, _ in item.session.approved):
         notes.append("Unless the server holds its call open, the agent must repeat that call.")
     title = tag("p", link_to("entry", TITLES[item.status][0].format(seq), seq=seq))
     parts = title, call_details(visit, item.entry), (tag("p", note) for note in notes)
@@ -211,6 +211,11 @@ def has_order(machine: Machine) -> bool:
     return any(followers) and any(targets != machine.edges[START].keys() for targets in followers)
 
 
+def tool_rules(machine: Machine, tool: str) -> str:
+    look = getattr(machine, "look_first", {}).get(tool)  # Only a Wrapper has this rule.
+    return declared(machine, tool) + (f", only after {look[0]}" if look else "")
+
+
 def graph_marks(history: Sequence[Entry], session: Session, items: Iterable[Item]) -> Marks:
     steps = (session.machine.name_now(e["action"]) for e in history if e["kind"] == "step")
     path, here = [START, *steps], session.position
@@ -236,7 +241,9 @@ def refusal_card(visit: Visit, recent: list[Entry]) -> Iterator[Html]:
         if history and has_order(machine):
             then = session_of(machine, [e for e in history if e["seq"] <= refused["seq"]])
             lines.append(allowed_text("What was allowed: ", then))
-        yield card("refused", "✕ Refused" + " earlier" * (refused is not recent[-1]), *lines)
+        has_run = refused.get("refusal_reason") in ("service_error", "action_error")
+        title = "✕ Failed" if has_run else "✕ Refused"
+        yield card("refused", title if refused is recent[-1] else f"{title} earlier", *lines)
 
 
 def live_page(visit: Visit) -> Iterator[object]:
@@ -253,7 +260,7 @@ def live_page(visit: Visit) -> Iterator[object]:
         legend = tag("p.legend", "✓ taken   ● now   → may follow   ✕ refused   … waits")
         picture = [graph_picture(machine, graph_marks(history, session, items)), legend]
     else:
-        tools = [[tag("code", tool), declared(machine, tool)] for tool in machine.actions]
+        tools = [[tag("code", tool), tool_rules(machine, tool)] for tool in machine.actions]
         picture = [html_table(["Tool", "Rules"], tools)]
     for item in items:
         title = TITLES[item.status][0].format(item.entry["seq"])
@@ -268,18 +275,21 @@ def live_page(visit: Visit) -> Iterator[object]:
 # ---- Browsing ------------------------------------------------------------------------------------
 
 
-def entry_mentions(entry: Entry, words: str) -> bool:
+def entries_that_mention(ledger: PageReader, words: str) -> Iterator[Entry]:
+    """SQLite passes over whatever the stored JSON escapes, and we check what it finds."""
     fields = "session", "topic", "by", "action", "inputs", "initial", "changed", "appended"
-    return words.casefold() in str([entry[name] for name in fields if name in entry]).casefold()
+    for entry in ledger.like(re.sub(r'[^ -~]|["\\]', "%", f"%{words}%")):
+        if words.casefold() in str([entry[name] for name in fields if name in entry]).casefold():
+            is_a_record = entry.get("topic") and not entry["session"]  # As a ticket is.
+            yield from ledger.matching("topic", entry["topic"]) if is_a_record else [entry]
 
 
 def found_sessions(visit: Visit, status: str, words: str) -> Iterator[str]:
     """The newest first. Each filter starts from the few entries that can lead to such a session."""
     ledger, seen = visit.ledger, {None}
     entries: Iterable[Entry] = [item.entry for item in reversed(visit.items)]
-    if words:  # SQLite passes over whatever the stored JSON escapes, and we check what it finds.
-        pattern = re.sub(r'[^ -~]|["\\]', "%", f"%{words}%")
-        entries = (entry for entry in ledger.like(pattern) if entry_mentions(entry, words))
+    if words:
+        entries = entries_that_mention(ledger, words)
     elif status == "open":
         entries = ledger.unfinished(newest=True)
     elif status == "finished":

@@ -12,11 +12,14 @@ from claims_support import CLAIMS, ask_to_pay, leave_in_doubt
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from page_support import web
-from support import COFFEE, ORDER, bodies, call, command, sql, verified, walk
+from support import COFFEE, ORDER, TRIAGE, bodies, call, command, sql, verified, walk
+from upstreams import edit, eventually, mock_server, relayed, tool
 
 from dict_machine import START, Machine
 from dict_machine.web.graph import graph_svg
 from dict_machine.web.reader import LONG_SESSION
+from dict_machine.wrap.new_file import gate_source
+from triage_agent import next_ticket
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -88,6 +91,7 @@ def test_an_approval_for_an_hour_covers_later_calls_until_it_is_taken_back(claim
     ask_to_pay(claims)
     assert "with any inputs" in site.get().text
     site.post(site.get().form("approve_for_an_hour"))
+    assert "agent must repeat" in site.get().text
     assert pay_another() is None
     page = site.get()
     assert "lasting approval" in page.text and "lapses in 59 minutes" in page.text
@@ -173,6 +177,26 @@ def test_a_call_that_may_have_acted_is_not_called_refused(claims, site):
     assert marks_in(page)["pay_out"] == "in_doubt"
 
 
+@pytest.mark.slow
+def test_a_wrapper_gets_a_table_of_rules_and_its_waiting_call_goes_on(home, tmp_path):
+    tools = [tool("look", readOnlyHint=True), tool("put-item", destructiveHint=False), tool("drop")]
+    file, server = tmp_path / "shop_gate.py", mock_server(tmp_path, tools)
+    file.write_text(gate_source("shop-gate", tools))
+    edit(file, "look_first={}", 'look_first={"put-item": ("look", "file")}')
+    flags = "--wait", "60", "--label", "staging"
+    with relayed(file, home, server, *flags) as client, web(file, home) as site:
+        client.call("put-item", file="menu")
+        page = site.enter().get("live")
+        assert "<svg" not in page.html and "Refused put-item" in page.text
+        rules = "put-item effect, only after look drop effect, needs approval"
+        assert rules in page.text
+        call = client.begin("drop", zone="b", area="a")
+        page = eventually(lambda: "waiting" in site.get().text and site.get())
+        assert re.search('Upstream: .*staging.* zone "b" area "a"', page.text)
+        site.post(page.form("approve"))
+        assert client.finish(call)["result"] == {"content": []}
+
+
 def test_sessions_are_searched_filtered_and_paged(claims, site):
     begun = {}
     with claims.ledger.writing():
@@ -198,6 +222,15 @@ def test_sessions_are_searched_filtered_and_paged(claims, site):
         "status=finished&q=ller_5": [begun[59]],
     }.items():
         assert sessions_in(site.get(f"sessions?{query}")) == found, query
+
+
+def test_a_search_finds_a_session_by_the_words_of_its_ticket(triage, home, tmp_path):
+    (tmp_path / "new.csv").write_text("id,subject,body\n7,Late,Where is order X-99?\n8,Hi,Hello\n")
+    command(TRIAGE, "import", tmp_path / "new.csv", "--home", home)
+    session = triage.use(next_ticket)["session"]
+    with web(TRIAGE, home) as site:
+        assert sessions_in(site.enter().get("sessions?q=x-99")) == [session]
+        assert sessions_in(site.get("sessions?q=Hello")) == []
 
 
 def test_a_long_session_stays_current_and_loses_what_is_erased(coffee, home):
