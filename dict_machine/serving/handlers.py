@@ -63,15 +63,6 @@ def read_question(seq: int, gate: Gate) -> str | None:
     return question_for(gate.caller.client, request, session.state)
 
 
-def is_undecided(seq: int, gate: Gate) -> bool:
-    try:
-        return still_waits(gate.machine, gate.ledger, seq)
-    except Refusal:  # The next try will say why.
-        return False
-    except LedgerError:  # The store may only be busy.
-        return True
-
-
 def remember(table: dict[str, Any], key: str, value: Any, most: int) -> None:
     """Keep a value as the newest, and forget the oldest if there are too many."""
     table.pop(key, None)
@@ -104,11 +95,15 @@ class Handlers(ABC):
     sends_progress = True  # If not, HTTP answers in plain JSON, which is quicker than a stream.
 
     def __init__(self, agent: Agent, ledger: Ledger, settings: Settings, workers: Workers) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
         self.agent, self.machine, self.settings = agent, agent.machine, settings
         self.ledger, self.workers = SharedLedger(ledger), workers
         self.notices = Notices(self.machine, ledger, settings.on_wait)
         self.callers: dict[str, Caller] = {}  # By connection, the longest idle first.
         self.open_questions: dict[str, tuple[ToolCall, Reply]] = {}  # By their request_state.
+        # All waiting calls share one thread and one connection, and so cannot crowd out the steps.
+        self.poller, self.poller_ledger = ThreadPoolExecutor(1), ledger.another()
 
     # ---- What a subclass gives -------------------------------------------------------------------
 
@@ -243,7 +238,6 @@ class Handlers(ABC):
         import asyncio
 
         seq, limit = waiting["approval"], self.settings.wait_seconds
-        look = partial(self.run_on_own_connection, caller, partial(is_undecided, seq))
         began, reported = time.monotonic(), -1
         with self.workers.answering():
             while (waited := time.monotonic() - began) < limit:
@@ -253,12 +247,20 @@ class Handlers(ABC):
                     # Progress must rise, so it stays below 1, where that of the action begins.
                     await context.session.report_progress(waited / limit, message=message)
                 await asyncio.sleep(min(DECISION_POLL_SECONDS, limit - waited))
-                is_decided = not await asyncio.to_thread(look)
+                is_decided = await asyncio.wrap_future(self.poller.submit(self.is_decided, seq))
                 if await self.client_has_gone(context):
                     break
                 if is_decided:
                     return await self.try_call(context, caller, call, waiting)
         return waiting
+
+    def is_decided(self, seq: int) -> bool:
+        try:
+            return not still_waits(self.machine, self.poller_ledger, seq)
+        except Refusal:  # The next try will say why.
+            return True
+        except LedgerError:  # The store may only be busy.
+            return False
 
     async def client_has_gone(self, context: Any) -> bool:
         """These are the endings for which the SDK does not cancel a call by itself."""

@@ -11,7 +11,9 @@ from urllib.parse import urlsplit
 
 import pytest
 from support import ERAS, HELLO, NEW, ROOT, bodies, command, connect, serve, serve_http, wire
+from upstreams import as_a_person, eventually, mock_server, notes, tool
 
+from dict_machine.wrap.new_file import gate_source
 from examples.refund_agent import MACHINE, META
 
 REFUNDS = ROOT / "examples/refund_agent.py"
@@ -114,6 +116,27 @@ def test_a_lasting_approval_frees_the_callers_other_waiting_calls(home, person):
         person.approve(first.seq, by="the lead", lasts=timedelta(hours=1))
         assert other.reply()["state"]["stage"] == "refunded"
     assert "210.00" in (home / "bank.log").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("era", ERAS)
+def test_a_wrapped_server_waits_over_http_too(home, tmp_path, era):
+    tools, file = [tool("drop")], tmp_path / "shop_gate.py"
+    file.write_text(gate_source("shop-gate", tools))
+    with (
+        serve_http(file, home, *LONG, "--", *mock_server(tmp_path, tools)) as (url, _),
+        connect(url, era) as client,
+        as_a_person(file, home) as person,
+    ):
+        calls = []
+        for seq in 1, 2:
+            calls.append(client.portal.start_task_soon(client.client.call_tool, "drop", {"n": seq}))
+            eventually(partial(person.ledger.entry, seq))
+        person.reject(1, by="the lead")
+        assert "rejected" in calls[0].result(60).content[0].text
+        person.approve(2, by="the lead")
+        assert not calls[1].result(60).is_error
+    assert [call["arguments"] for call in notes(tmp_path, "calls")] == [{"n": 2}]
 
 
 def test_when_the_time_is_up_the_request_still_waits(home, person):
