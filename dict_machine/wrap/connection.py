@@ -273,7 +273,9 @@ class HttpConnection(Connection):
         from httpx2 import EventSource
 
         status, kind = response.status_code, response.headers.get("content-type", "").lower()
-        if status in (400, 404) and "mcp-session-id" in self.client.headers:
+        # Some servers say 400 for a session that is gone. After a call, it could mean anything.
+        is_gone = status == 404 or (status == 400 and message.get("method") == "tools/list")
+        if is_gone and "mcp-session-id" in self.client.headers:
             self.is_open = False
             raise NotSent(f"no longer knows our session (HTTP {status})")
         if status in NOT_CARRIED_OUT:

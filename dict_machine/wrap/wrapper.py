@@ -10,11 +10,12 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import wraps
+from itertools import takewhile
 from typing import Any
 from weakref import WeakValueDictionary
 
 from dict_machine.actions import Output, ServiceError
-from dict_machine.calls import is_same_call
+from dict_machine.calls import call_identity
 from dict_machine.errors import MachineError, Refusal, invalid, refusal
 from dict_machine.gate import Gate
 from dict_machine.inputs import misfits
@@ -35,9 +36,9 @@ from dict_machine.wrap.commands import WRAPPER_COMMANDS
 from dict_machine.wrap.connection import Message
 from dict_machine.wrap.relay import OTHER_READS, Relayed
 from dict_machine.wrap.upstream import LOST_BY_A_BRIDGE, Upstream, hints_of
-from ledger import START, Entry, Ledger, digest, from_now
+from ledger import START, Ledger, digest, from_now
 
-MAX_LOOKS = 20_000  # digests that are remembered
+MAX_REMEMBERED = 20_000  # digests of looks, and failures of each tool
 FAILURE_LIFETIME = timedelta(hours=1)  # in which the repeat of a failed write waits for a person
 
 RELAYED: ContextVar[Relayed] = ContextVar("relayed")
@@ -169,20 +170,24 @@ class Wrapper(Machine):
                 return f"Another call of this tool, seq {entry['seq']}, is in doubt."
         is_idempotent = hints_of(self._tools.get(action, {})).get("idempotentHint") is True
         failure = None if is_idempotent else self._recent_failure(ledger, action, inputs)
-        if failure and not self._has_written_since(ledger, failure["seq"]):
-            return f"This same call failed at seq {failure['seq']}, but may have acted."
+        if failure and not self._has_written_since(ledger, failure):
+            return f"This same call failed at seq {failure}, but may have acted."
         return None
 
-    def _recent_failure(self, ledger: Ledger, action: str, inputs: Message) -> Entry | None:
-        """The entry of the upstream's last error for this very call."""
-        for entry in ledger.matching("action", action, newest=True):
-            if entry["kind"] == "step" or entry["ts"] < from_now(-FAILURE_LIFETIME):
-                break
+    def _recent_failure(self, ledger: Ledger, action: str, inputs: Message) -> int | None:
+        """The seq of the upstream's last error for this very call. A writer reads only the news."""
+        read_up_to, failures = ledger.memo("failures").get(action, (0, {}))
+        earliest = from_now(-FAILURE_LIFETIME)
+        newer = ledger.matching("action", action, read_up_to, newest=True)
+        recent = takewhile(lambda entry: entry["kind"] != "step" and entry["ts"] > earliest, newer)
+        for entry in reversed(list(recent)):
             if entry.get("refusal_reason") == "service_error":
-                intent = ledger.entry(entry["intent"])  # A refusal's own inputs are cut short.
-                if intent and is_same_call(self, action, inputs, intent):
-                    return entry
-        return None
+                intent = ledger.entry(entry["intent"]) or entry  # A refusal's inputs are cut short.
+                call = call_identity(self, action, intent["inputs"])
+                remember(failures, call, (entry["seq"], entry["ts"]), MAX_REMEMBERED)
+        ledger.memo("failures")[action] = ledger.newest_seq(), failures
+        seq, time = failures.get(call_identity(self, action, inputs), (None, ""))
+        return seq if time > earliest else None
 
     def _has_written_since(self, ledger: Ledger, seq: int) -> bool:
         later = (ledger.matching("action", write, seq) for write in self.actions_of("effect"))
@@ -215,7 +220,7 @@ class Wrapper(Machine):
             look = [relayed.viewer, look_params(read, shared, inputs)]
             for key in digest(look), digest([*look, seen_in(answer)]):
                 with self._remembering:
-                    remember(self._looks, key, None, MAX_LOOKS)
+                    remember(self._looks, key, None, MAX_REMEMBERED)
 
 
 def look_params(read: str, shared: Sequence[str], inputs: Message) -> Message:

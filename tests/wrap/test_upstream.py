@@ -417,7 +417,7 @@ def test_http_says_that_nothing_was_done_only_when_that_is_known(tmp_path, monke
         )
         for status in 401, 403, 307:
             assert error_of(shop, "put", status=status, location=other_url) == "unavailable"
-        for status in 200, 202, 408, 500, 502, 504:
+        for status in 200, 202, 400, 408, 500, 502, 504:
             before = len(notes(tmp_path, "headers"))
             assert error_of(shop, "put", status=status) == "action_error"
             assert len(notes(tmp_path, "headers")) == before + 1  # It is never sent again.
