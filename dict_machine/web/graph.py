@@ -78,10 +78,11 @@ class GraphLayout:
         self.x = min(map(self._arranged, range(12)), key=self._crossings)
 
     def _crossings(self, x: Mapping[Spot, float]) -> int:
-        spans = {(one, other) for one in x for other, _ in self.links[one]}
-        pairs = combinations([(a, b) for a, b in spans if self.row[a] < self.row[b]], 2)
-        in_one_gap = ((a, b, c, d) for (a, b), (c, d) in pairs if self.row[a] == self.row[c])
-        return sum((x[a] - x[c]) * (x[b] - x[d]) < 0 for a, b, c, d in in_one_gap)
+        gaps: dict[int, list[tuple[float, float]]] = defaultdict(list)  # Each edge's two ends.
+        for spot, row in self.row.items():
+            gaps[row] += [(x[spot], x[to]) for to, _ in self.links[spot] if self.row[to] > row]
+        pairs = (pair for spans in gaps.values() for pair in combinations(spans, 2))
+        return sum((a - c) * (b - d) < 0 for (a, b), (c, d) in pairs)
 
     def _arranged(self, shuffle: int) -> dict[Spot, float]:
         """Sweep down and up the rows, from the author's order or from a shuffle of it."""

@@ -92,7 +92,7 @@ svg g text { fill: var(--ink); stroke: none; dominant-baseline: central }
 svg .note { fill: var(--dim); font-size: 17px }
 svg .now text, svg .badge { fill: var(--card); font-weight: 700 }
 svg .guarded { stroke-dasharray: 8 8 }
-svg .focus { opacity: 0; outline: none }
+svg .focus { opacity: 0; outline: none; scroll-margin: 8rem }
 """
 PAGE_STYLE = """
 body { margin: 0; background: var(--paper); color: var(--ink); overflow-wrap: anywhere;
@@ -135,7 +135,7 @@ main:has(.live) { max-width: none }
   font-size: clamp(1rem, 1.35vw, 1.7rem) }
 .live svg { display: block; margin: auto; width: auto; max-width: 100%;
   height: calc(100vh - 7.4rem); min-height: min-content }
-.live aside { position: sticky; top: 0 }
+.live div:has(svg) { max-height: calc(100vh - 4.5rem); overflow: auto }
 .live h2 { font-size: 1.6em; color: var(--tone) }
 .live .card.refused { background: var(--tint); font-size: 1.4em }
 .live .refused code { font-size: 1.2em; font-weight: 700 }
@@ -150,5 +150,5 @@ main:has(.live) { max-width: none }
   main .list tr td:has(code) { width: auto }
   .list td:has(code):not(:last-child) { flex-basis: 100% }
   .live { display: flex; flex-direction: column-reverse; align-items: stretch; gap: 1rem }
-  .live aside, .live svg { position: static; width: 100%; height: auto; min-height: 0 } }
+  .live div:has(svg), .live svg { width: 100%; height: auto; min-height: 0; max-height: none } }
 """

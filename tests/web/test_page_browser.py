@@ -165,6 +165,16 @@ def test_twenty_actions_fill_half_a_projector_with_large_labels(visit, claims):
         assert len(sizes) == 21 and min(sizes) >= 24 and page.evaluate(LABELS_FIT)
 
 
+def test_a_graph_that_is_too_tall_keeps_the_current_step_in_view(visit, claims):
+    from playwright.sync_api import expect
+
+    with visit(CLAIMS, 1920, 500) as page:
+        page.get_by_role("link", name="Live").click()
+        page.wait_for_selector("svg")
+        ask_to_pay(claims)
+        expect(page.locator("svg .now", has_text="accept")).to_be_in_viewport(timeout=30_000)
+
+
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_every_view_is_styled_and_fits_a_narrow_window(visit, claims, scheme):
     leave_in_doubt(claims)
