@@ -351,5 +351,7 @@ def unfinished_sessions(caller: Caller) -> Reply:
     histories = filter(None, (ledger.history(entry["session"]) for entry in last_entries))
     summaries = [session_of(machine, history).summary() for history in histories]
     hint = "Pass one of these sessions to continue it, or take a first action with none."
+    if not summaries:
+        hint = "No session is unfinished."
     listed = {"sessions": [excerpt(summary, depth=4) for summary in summaries]}
     return listed | common_reply_fields(caller, Session(machine)) | {"next_hint": hint}

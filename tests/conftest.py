@@ -28,6 +28,11 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the fault tests at full size")
 
 
+def pytest_itemcollected(item):
+    if "full" in item.fixturenames:
+        item.add_marker("has_full_size")
+
+
 @pytest.fixture
 def full(request):
     """Whether to run the long form of a fault test."""
