@@ -1,7 +1,7 @@
 """The refund of once.py, under CTRLRun. Its working folder gets the policy and the store.
 
-For each line of standard input, it takes that many refunds, and prints the seconds of each. With the
-argument FULL, each commit waits for the disk, as ours do.
+For each line of standard input, it takes that many refunds, and prints the seconds of each.
+With the argument FULL, each commit waits for the disk, as ours do.
 """
 
 import json

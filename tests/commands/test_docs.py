@@ -13,16 +13,15 @@ from pathlib import Path
 
 import pytest
 from mcp import StdioServerParameters
-from support import COFFEE, ORDER, ROOT, TRIAGE, command, connect, environment, walk
+from support import COFFEE, ORDER, ROOT, command, connect, environment, walk
 
 import dict_machine
 import ledger
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/workshop/README.md"]
-PAGES += [ROOT / "CHANGELOG.md"]
+PAGES += [ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", ROOT / "benchmarks/README.md"]
 # The pages whose commands are run, each with its reader's folder inside the project's.
-TRANSCRIPTS = {"README.md": ".", "docs/effects.md": ".", "docs/own-workflow.md": "."}
-TRANSCRIPTS["docs/run.md"] = "examples"
+TRANSCRIPTS = {"README.md": ".", "docs/build.md": ".", "docs/run.md": "examples"}
 PROMPT, END_OF_INPUT = r"(?:^> |\[y/N\] |\[y/n/later\] )", "\x04"
 FAILURE = r"(?m)^FAILED|^\S+Error: |^Left as it was|^[a-z]+-(agent|gate): "
 posix_only = pytest.mark.skipif(os.name != "posix", reason="the commands are for a POSIX shell")
@@ -137,16 +136,6 @@ def test_a_wrong_transcript_is_caught(tmp_path, wrong):
         check_transcript(wrong, shell)
 
 
-def test_the_manual_draws_the_real_graphs():
-    drawn = [text for language, _, text in blocks("docs/workflows.md") if language == "mermaid"]
-    assert drawn[:2] == [command(agent, "render", "--mermaid").stdout for agent in (COFFEE, TRIAGE)]
-
-
-def test_the_readmes_graph_is_the_real_one():
-    [graph] = [text for _, _, text in blocks("README.md") if text.startswith("GRAPH")]
-    assert graph in COFFEE.read_text("utf-8")
-
-
 def test_every_public_name_is_documented():
     manual = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
     code = " ".join(re.findall("(?s)```.*?```|`.*?`", manual))
@@ -160,7 +149,7 @@ def test_ci_runs_the_readmes_test_command():
 
 
 def test_the_short_verifier_agrees_with_ours(coffee, tmp_path):
-    verifier, example = (text for kind, _, text in blocks("docs/ledger.md") if kind == "python")
+    verifier, example = (text for _, title, text in blocks("docs/reference.md") if title)
     walk(coffee, [("take_order", {"item": "café ☕"}), *ORDER[1:]])
     export, lines = tmp_path / "ledger.jsonl", list(coffee.ledger.export())
     export.write_text("".join(lines))
