@@ -335,6 +335,8 @@ class Signature(NamedTuple):
 
 
 def same_action(earlier: Entry, entry: Entry, renamed: Mapping[str, str | None]) -> bool:
+    if "erased_by" in earlier and earlier["action"] == "?":  # An erased contradiction.
+        return True
     return entry["action"] in (earlier["action"], renamed.get(earlier["action"]))
 
 
@@ -1437,7 +1439,8 @@ class Ledger:
         self._execute(f"CREATE TABLE {self._unwiped[-1]}(marker)")
         erases = {}
         for entry in entries:
-            if "erased_by" not in entry and "erases" not in entry:
+            # A blank of format 3 still holds its idempotency key.
+            if "idempotency_key" in entry or not {"erased_by", "erases"} & entry.keys():
                 seq, blank = entry["seq"], blank_of(entry, record_seq)
                 self._execute("UPDATE entries SET body = ? WHERE seq = ?", canonical(blank), seq)
                 self._track_unfinished(blank)
@@ -1491,6 +1494,8 @@ class Ledger:
             if worse := first_finding(copy, "integrity_check(entries)"):
                 message = f"the table of entries is damaged ({worse}): restore a backup"
                 return [problem("file", None, message)]
+        for entry in filter(damaged, self.entries()):  # Then it is the index that is right.
+            return [problem("file", None, f"entry {entry['seq']} is damaged: restore a backup")]
         message = f"an index is damaged ({finding}): the `reindex` command builds it again"
         return [problem("index", None, message)]
 

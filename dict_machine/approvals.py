@@ -20,8 +20,8 @@ from dict_machine.session import (
     load,
 )
 from dict_machine.text import inputs_as_sent
-from dict_machine.values import as_state
-from ledger import Entry, Ledger, digest, from_now, trusted
+from dict_machine.values import State, as_state
+from ledger import Entry, Ledger, digest, from_now, key_hash_of, trusted
 
 
 def with_approval(ledger: Ledger, call: Call, by: str) -> Call:
@@ -35,12 +35,15 @@ def with_approval(ledger: Ledger, call: Call, by: str) -> Call:
     # Either of these may refuse the call, approved or not.
     rule_asks = approval_rule_asks(call)
     reason = machine.reason_to_ask(ledger, call.action, call.inputs)
+    for request in session.live_requests:
+        if asks_for(request, call):  # It is the same work, even if it now comes without its key.
+            call = call._replace(key_hash=call.key_hash or key_hash_of(request))
     for request, _ in session.approved:
         if asks_for(request, call):  # What runs is what the person was shown.
             return call._replace(approval=request["seq"], inputs=inputs_as_sent(request))
     if not (rule_asks or reason):
         return call._replace(exempt=call.action in machine.approvals)
-    if not reason and (seq := covering_request(machine, ledger, call.action, by)):
+    if not reason and (seq := covering_request(machine, ledger, call.action, call.inputs, by)):
         return call._replace(approval=seq, lasting=True)
     if session.waiting and asks_for(session.waiting, call):
         raise awaiting_approval(session.waiting)
@@ -131,13 +134,27 @@ def lasting_approvals(machine: Machine, ledger: Ledger) -> Iterator[Decision]:
             yield Decision(request, answer)
 
 
-def covering_request(machine: Machine, ledger: Ledger, action: str, by: str) -> int | None:
-    """The seq of a request whose lasting approval covers this caller's calls of this action."""
+def covering_request(
+    machine: Machine, ledger: Ledger, action: str, inputs: State, by: str
+) -> int | None:
+    """The seq of a request whose lasting approval covers this caller's call."""
     for request, _ in lasting_approvals(machine, ledger):
         is_alike = (machine.name_now(request["action"]), request["by"]) == (action, by)
         if is_alike and is_for_this_target(machine, request):
-            return int(request["seq"])
+            return None if was_rejected(machine, ledger, action, inputs) else int(request["seq"])
     return None
+
+
+def was_rejected(machine: Machine, ledger: Ledger, action: str, inputs: State) -> bool:
+    """In any session. Or a fork would be enough to run it, under a lasting approval."""
+    since = earliest_live_request(machine)
+    for answer in ledger.matching("action", "reject", newest=True):
+        if answer["ts"] < since:
+            break
+        request = ledger.entry(answer["approval"]) if answer["kind"] == "rejection" else None
+        if request and is_same_call(machine, action, inputs, request):
+            return True
+    return False
 
 
 # ---- Deciding ------------------------------------------------------------------------------------
@@ -167,7 +184,7 @@ def still_waits(machine: Machine, ledger: Ledger, seq: int) -> bool:
     except Refusal:
         return False
     action = machine.name_now(request["action"])
-    if not covering_request(machine, ledger, action, request["by"]):
+    if not covering_request(machine, ledger, action, request["inputs"], request["by"]):
         return True
     return bool(machine.reason_to_ask(ledger, action, request["inputs"]))
 

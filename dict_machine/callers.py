@@ -140,6 +140,13 @@ class Caller:
         session = current or new_session(self.machine, self.ledger, self.name)
         return self._session_with_same_call(session, attempt) or session
 
+    def follow_refusal(self, session: Session, attempt: Attempt) -> None:
+        """Move to the session that refused a call, unless that would leave other work in hand."""
+        others = set(self.usual_session_ids()) - {session.session_id}
+        held = self.held_sessions() if others and not attempt.names_a_session else []
+        if not any(other.last_step for other in held if other.session_id in others):
+            self.sessions.move_to(session)
+
     def _current_sessions(self) -> list[Session]:
         """A finished session takes no more steps, so it is current only if a tool was given it."""
         named = self.tool_call and self.tool_call.session
@@ -167,7 +174,7 @@ class Caller:
         machine, action = self.machine, attempt.name
         if not (machine.kinds.get(action) in EFFECT_KINDS or action in machine.approvals):
             return None
-        if session.intent or session.doubt or session.is_over:
+        if session.running or session.doubt or session.is_over:
             return None  # Its own session has something to say first.
         try:
             label = call_label(session, action, check_inputs(machine, action, attempt))
@@ -187,11 +194,13 @@ class Caller:
     def _pending_with_label(self, label: str) -> Iterator[Entry]:
         machine, ledger = self.machine, self.ledger
         workflow = machine.signature.workflow
+        sessions = {}
         for entry in ledger.unlabelled_pending(workflow):  # Another version wrote it.
-            session = session_of(machine, ledger.history(entry["session"]) or [entry])
-            ledger.label_pending(
-                entry, workflow, call_label(session, entry["action"], entry["inputs"])
-            )
+            session_id = entry["session"]
+            if session_id not in sessions:
+                sessions[session_id] = session_of(machine, ledger.history(session_id) or [entry])
+            its_label = call_label(sessions[session_id], entry["action"], entry["inputs"])
+            ledger.label_pending(entry, workflow, its_label)
         return ledger.labelled_pending(workflow, label, earliest_live_request(machine))
 
 

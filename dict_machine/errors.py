@@ -76,14 +76,18 @@ def action_error(message: str, error_type: str) -> Refusal:
     return refusal("action_error", message, error_type=error_type, error_message=message)
 
 
+def is_authors_file(file: str) -> bool:
+    libraries = os.path.dirname(os.__file__), "site-packages", "dist-packages", "<frozen"
+    return not any(part in file for part in ("dict_machine", *libraries))
+
+
 def place_of(error: BaseException) -> str:
     """The file and line to look at: the deepest one that is the author's, and not a library's."""
     from traceback import walk_tb
 
     places = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
     not_ours = [place for place in places if "dict_machine" not in place[0]]
-    libraries = os.path.dirname(os.__file__), "site-packages", "dist-packages", "<frozen"
-    own = [place for place in not_ours if not any(part in place[0] for part in libraries)]
+    own = [place for place in places if is_authors_file(place[0])]
     file, line = (own or not_ours or places)[-1]
     return f"{printable(os.path.basename(file))}:{line}"
 

@@ -87,10 +87,11 @@ class Gate:
         **beside: Any,
     ) -> Reply:
         """Take one action, if the graph allows it now."""
+        # Models also put inputs `beside` the action, so the arguments are sorted out first.
         names = {"session": session, "idempotency_key": idempotency_key}
         attempt = read_step(self.machine, action, inputs, beside, **names)
-        in_a_tool = self.ledger.is_writing
-        runner = Runner(self.ledger, self._record_late_outcome)
+        in_a_tool = self.ledger.is_writing  # An agent's own tool has a transaction open already.
+        runner = Runner(self.ledger, self._record_late_outcome)  # Late is after its timeout.
         try:
             with closing(runner), ExitStack() as transaction:
                 transaction.enter_context(self._writing())  # Rivals wait until this commits.
@@ -112,13 +113,14 @@ class Gate:
                 if call.waits:  # Nothing runs. Once it is approved, the caller sends it again.
                     return self._ask_a_person(call)
 
-                # 3. Intent: say on disk what is about to be done, and unlock the store. If we die
-                #    after this, an effect is in doubt. An action that only computes needs none.
+                # 3. Intent: say on disk what is about to be done, which uses the approval up, and
+                #    unlock the store. If we die after this, an effect is in doubt. A quick action
+                #    only computes, so it needs no intent, and the store stays locked.
                 state = meant.state
                 if call.kind not in QUICK_KINDS:
                     call = self._record_intent(call, runner.lock)
                     transaction.close()  # This commits.
-                    self.options.on_admitted()
+                    self.options.on_admitted()  # The server may take its next call.
 
                 # 4. Run the action, on a copy of the state.
                 outcome = runner.run(call, state)
@@ -409,7 +411,7 @@ class Gate:
             refused = session_missing(self.machine, attempt.name)
         entry = record_refusal(self.ledger, session, attempt, refused)
         if session.session_id and not has_lost_its_session:
-            self.caller.sessions.move_to(session)
+            self.caller.follow_refusal(session, attempt)
             return refused_reply(self.caller, attempt.name, refused, session, entry)
         shown = session if session.session_id else None
         reply = refused_reply(self.caller, attempt.name, refused, shown, entry)

@@ -28,6 +28,7 @@ MAX_JSON_TEXT = 5_000_000  # characters in any other input, written as JSON
 MAX_JSON_DEPTH = 40  # levels of nesting in it
 
 VERBATIM = "x-verbatim"  # It marks a JSON Schema that an author gave, whose value is not altered.
+RECURSION = "x-recursion"  # Where a tree's schema stops, this function gives the next level.
 NAME_INPUT: Schema = {"type": "string", "default": None, "maxLength": 200}  # a session, or a key
 
 # Gemini CLI, Cline, n8n, Letta and OpenHands add these to every call, by themselves.
@@ -103,12 +104,21 @@ CONVERTERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def closest_choices(schema: Schema, value: Any) -> list[Schema]:
+    """The choices under `anyOf` that have the value's own type, or else all of them."""
+    choices: list[Schema] = schema.get("anyOf", [])
+    if value is None:  # A choice of any type may be nullable.
+        return choices
+    return [choice for choice in choices if has_type(value, choice.get("type", ""))] or choices
+
+
 def convert(schema: Schema, value: Any) -> Any:
     """The value that the model meant, in the Python type that the annotation names."""
     if VERBATIM in schema:
         return as_verbatim(schema, value)
-    choices = schema.get("anyOf", [])
-    for choice in [choice for choice in choices if fits(choice, value)] or choices:
+    if RECURSION in schema and isinstance(value, dict | list):
+        return convert(schema[RECURSION](), value)
+    for choice in closest_choices(schema, value):
         with suppress(ValueError):
             if fits(choice, meant := convert(choice, value)):
                 return meant
@@ -212,10 +222,11 @@ def misfits(schema: Schema, value: Any, path: str = "") -> Iterator[str]:
         return
     for part in schema.get("allOf", []):
         yield from misfits(part, value, path)
-    choices = schema.get("anyOf", [])
-    if choices and not any(fits(choice, value) for choice in choices):
-        closest = [choice for choice in choices if has_type(value, choice.get("type", ""))]
-        yield from misfits((closest or choices)[0], value, path)
+    if RECURSION in schema:
+        yield from misfits(schema[RECURSION](), value, path)
+    faults = [next(misfits(choice, value, path), "") for choice in closest_choices(schema, value)]
+    if faults and all(faults):
+        yield faults[0]
     if "enum" in schema and not any(same_json(choice, value) for choice in schema["enum"]):
         yield f"{where}must be one of {choices_text(schema['enum'])}"
     if "const" in schema and not same_json(schema["const"], value):
@@ -286,11 +297,12 @@ def json_schema_in(schema: Schema) -> Schema:
 def checked_value(schema: Schema, value: object) -> Any:
     """One input's value as the action wants it, or a ValueError that says what it must be."""
     rules, is_plain = json_schema_in(schema), "json" not in schema
-    value = convert(rules, value)
-    if not is_plain:
-        value = json_copy(value)
-    for fault in misfits(rules, value):
-        raise ValueError(fault)
+    try:
+        value = convert(rules, value) if is_plain else json_copy(convert(rules, value))
+        for fault in misfits(rules, value):
+            raise ValueError(fault)
+    except RecursionError:
+        raise ValueError(f"is nested more than {MAX_JSON_DEPTH} deep") from None
     if is_plain:  # Only with "" can a model ask for no text, where the default is some text.
         check_plain_limits(value, may_be_blank=value == "" and "default" in schema)
     return value

@@ -12,7 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dict_machine.errors import MachineError, nearest
+from dict_machine.errors import MachineError, is_authors_file, nearest
 from dict_machine.schemas import check_nothing_is_bound, input_schemas, signature_of
 from dict_machine.values import State, as_state
 from ledger import FORMAT_VERSION, START, Ledger, LedgerError, Signature, fingerprint, os_user
@@ -199,6 +199,20 @@ def once_name(rule: OnceRule) -> str:
     return rule if isinstance(rule, str) else f"{rule.__name__}()"
 
 
+def files_behind(rule: Callable[..., Any]) -> set[str]:
+    """The author's files that a function can reach through imports."""
+    files, namespaces = set(), [inspect.unwrap(rule).__globals__]
+    for namespace in namespaces:  # The list grows as we go.
+        for value in list(namespace.values()):
+            is_code = inspect.ismodule(value) or inspect.isfunction(value) or inspect.isclass(value)
+            module = inspect.getmodule(value) if is_code else None
+            file = str(getattr(module, "__file__", None) or "")
+            if file and file not in files and is_authors_file(file):
+                files.add(file)
+                namespaces.append(vars(module))
+    return files
+
+
 def definition_of(machine: Machine) -> dict[str, Any]:
     """The rules as data, so that they can be audited without the agent."""
     guards = [guard for targets in machine.edges.values() for guard in targets.values()]
@@ -206,6 +220,8 @@ def definition_of(machine: Machine) -> dict[str, Any]:
     functions += machine.once.values()
     codes = [getattr(inspect.unwrap(f), "__code__", None) for f in filter(callable, functions)]
     files = {code.co_filename for code in codes if code}
+    for rule in filter(callable, machine.once.values()):  # An edit there may change its marks.
+        files |= files_behind(rule)
     for file in files:
         linecache.checkcache(file)
     source = "".join(sorted("".join(linecache.getlines(file)) for file in files))

@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from types import NoneType, SimpleNamespace, UnionType
 from typing import (
     Annotated,
@@ -25,6 +25,7 @@ from typing import (
 from dict_machine.errors import MachineError
 from dict_machine.inputs import (
     BOUNDS,
+    RECURSION,
     VERBATIM,
     Schema,
     bound_names,
@@ -34,7 +35,7 @@ from dict_machine.inputs import (
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-OWN_KEYWORDS = ("suggest", "nullable", VERBATIM)  # We note these, and show them to no client.
+OWN_KEYWORDS = ("suggest", "nullable", VERBATIM, RECURSION)  # No client is shown these.
 OUTLINE = ("type", "enum", "default", "optional")  # What a reply repeats of a JSON Schema.
 PLAIN_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
@@ -106,10 +107,11 @@ def annotated_schema(annotation: Any, notes: Iterable[object], inside: tuple[Any
 def schema_of(annotation: Any, inside: tuple[Any, ...] = ()) -> Schema:
     """An annotation as a JSON Schema. `inside` has the types around it, since a tree has no end."""
     origin, parts = get_origin(annotation), get_args(annotation)
+    if annotation in inside:
+        outline = {"type": "object"} if hasattr(annotation, "__required_keys__") else {}
+        return outline | {RECURSION: cache(partial(schema_of, annotation))}
     if type(annotation).__name__ == "TypeAliasType":  # type Size = Literal["s", "m"]
-        return (
-            {} if annotation in inside else schema_of(annotation.__value__, (*inside, annotation))
-        )
+        return schema_of(annotation.__value__, (*inside, annotation))
     if origin is Annotated:
         return annotated_schema(parts[0], parts[1:], inside)
     if origin in (Required, NotRequired):
@@ -126,7 +128,7 @@ def schema_of(annotation: Any, inside: tuple[Any, ...] = ()) -> Schema:
         return {"type": "object", "additionalProperties": schema_of(parts[1], inside) or True}
     if origin is dict:
         raise TypeError("has a dict whose keys are not text. Use dict[str, ...]")
-    if annotation is dict or annotation in inside:
+    if annotation is dict:
         return {"type": "object"}
     if hasattr(annotation, "__required_keys__"):
         return typed_dict_schema(annotation, (*inside, annotation))
@@ -266,6 +268,7 @@ KEYWORD_TYPES: dict[str, Any] = {
     "type": str | list,
     "$ref": str,
     "description": str,
+    RECURSION: Callable,
 }
 
 
@@ -298,6 +301,14 @@ def referred_to(reference: str, root: Schema) -> Schema:
     return found if isinstance(found, dict) else {}
 
 
+def both(one: Schema, other: Schema) -> Schema:
+    """A schema with the rules of two. It is flat unless they share a keyword."""
+    shared = one.keys() & other.keys() - {"description", "title", "default"}
+    if all(one[keyword] == other[keyword] for keyword in shared):
+        return one | other
+    return other | {"allOf": [one, *other.get("allOf", [])]}
+
+
 def spelt_out(schema: object, root: Schema) -> Schema:
     """The same schema with no `$ref`, and with every choice written as `anyOf`."""
     allowance = iter(range(MAX_REFERENCES, 0, -1))
@@ -310,10 +321,11 @@ def spelt_out(schema: object, root: Schema) -> Schema:
             reference = part.pop("$ref")
             target = referred_to(reference, root)
             if reference in inside or not next(allowance, 0):  # A tree's schema has no end.
-                target = {"type": target.get("type")}
-            return spell(target | part, (*inside, reference))
+                next_level = cache(partial(spelt_out, target, root))
+                target = {"type": target.get("type"), RECURSION: next_level}
+            return both(spell(target, (*inside, reference)), spell(part, inside))
         if len(part.get("allOf", [])) == 1:
-            return spell(spell(part.pop("allOf")[0], inside) | part, inside)
+            return both(spell(part.pop("allOf")[0], inside), spell(part, inside))
         for keyword in "$schema", "$defs", "definitions", "discriminator":
             part.pop(keyword, None)
         if "required" in part:
@@ -322,7 +334,7 @@ def spelt_out(schema: object, root: Schema) -> Schema:
             if isinstance(part.get(exclusive), bool) and part.pop(exclusive) and inclusive in part:
                 part[exclusive] = part.pop(inclusive)
         if "oneOf" in part:
-            part["anyOf"] = part.pop("oneOf")
+            return both(spell({"anyOf": part.pop("oneOf")}, inside), spell(part, inside))
         if isinstance(part.get("type"), list):
             notes = {key: part.pop(key) for key in ("description", "default") if key in part}
             part = notes | {"anyOf": [part | {"type": kind} for kind in part["type"]]}
@@ -335,12 +347,17 @@ def properties_of(root: Schema) -> dict[str, Schema]:
     """The inputs that an object's schema lists. One that only some choices need is optional."""
     whole = referred_to(root["$ref"], root) | root if "$ref" in root else root
     listed = {name: spelt_out(part, root) for name, part in (whole.get("properties") or {}).items()}
-    for keyword in "allOf", "anyOf", "oneOf":
-        for choice in whole.get(keyword, []):
-            for name, part in spelt_out(choice, root).get("properties", {}).items():
-                if listed.setdefault(name, part) != part:
-                    listed[name] = {"anyOf": [listed[name], part]}
-    required = whole.get("required") or []
+    required = list(whole.get("required") or [])
+    for part in (spelt_out(part, root) for part in whole.get("allOf", [])):
+        required += part.get("required", [])
+        for name, rules in part.get("properties", {}).items():
+            listed[name] = both(rules, listed.get(name, {}))
+    by_choice: dict[str, Schema] = {}
+    for choice in [*whole.get("anyOf", []), *whole.get("oneOf", [])]:
+        for name, rules in spelt_out(choice, root).get("properties", {}).items():
+            if by_choice.setdefault(name, rules) != rules:
+                by_choice[name] = {"anyOf": [by_choice[name], rules]}
+    listed |= {name: rules for name, rules in by_choice.items() if name not in listed}
     optional = {name: {"json": verbatim(part), "optional": True} for name, part in listed.items()}
     return optional | {name: {"json": verbatim(listed.get(name, {}))} for name in required}
 

@@ -77,6 +77,9 @@ def test_a_rejected_call_stays_rejected(gate):
     gate.reject(send(gate, "b")["approval"], by="me")
     gate.approve(send(gate, "a")["approval"], by="me", lasts=HOUR)
     assert fate(gate, "b") == "rejected"
+    ann = new_conversation(gate, "ann")
+    elsewhere = ann.step("save", path="b", session=ann.reset_session()["session"])
+    assert elsewhere["error"] == WAITS and still_waits(gate.machine, gate.ledger, elsewhere["seq"])
 
 
 @pytest.mark.parametrize("end", ["time", "lifetime", "rejection", "erasure"])

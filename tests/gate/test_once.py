@@ -379,7 +379,9 @@ def test_a_key_outlasts_a_wrong_settlement(home):
             gate.settle(session, happened=False, by="me")
         gate.settle(session, happened=True, by="me")
         assert afresh(gate, *FIVE, idempotency_key="k")["replayed"]
-    assert len(shop.calls) == 1
+        with gate.ledger.writing():
+            gate.ledger.erase([entry["seq"] for entry in bodies(home)], "erase", {})
+    assert len(shop.calls) == 1 and verified(home)["problems"] == []
 
 
 # ---- Backups -------------------------------------------------------------------------------------

@@ -124,12 +124,41 @@ def test_a_bound_is_applied_wherever_it_stands(keyword, bound, place, holder, va
         ({"enum": [0, 1, 2]}, True, 1),
         ({"maxProperties": 1}, {"a": 1, "b": 2}, {"a": 1}),
         ({"propertyNames": {"maxLength": 1}}, {"ab": 1}, {"a": 1}),
+        ({"allOf": [{"maximum": 9}], "maximum": 9999}, 5000, 3),
+        ({"$ref": "#/$defs/n", "$defs": {"n": {"maximum": 9}}, "maximum": 9999}, 5000, 3),
+        ({"anyOf": [{"maximum": 9}], "oneOf": [{"type": "number"}]}, 5000, 3),
+        ({"maximum": 9, "items": {"$ref": "#"}}, [[[5000]]], [[[3]]]),
         ({"type": "string", "pattern": r"^\p{L}+$"}, 1, "1"),
     ],
 )
 def test_what_the_model_is_shown_is_applied(schema, wrong, right):
     assert arrives(with_schema(schema), wrong) == REFUSED
     assert arrives(with_schema(schema), right) == json.dumps(right)
+
+
+class Tree(TypedDict):
+    cups: Annotated[int, Input(maximum=9)]
+    more: "Tree | None"
+
+
+def tree(depth, cups):
+    return {"cups": 1, "more": tree(depth - 1, cups)} if depth else {"cups": cups, "more": None}
+
+
+def test_an_annotation_holds_at_every_level_of_a_tree():
+    assert arrives(Tree, tree(30, "3")) == json.dumps(tree(30, 3))
+    assert arrives(Tree, tree(30, 5000)) == arrives(Tree, tree(900, 3)) == REFUSED
+
+
+def test_a_value_is_not_converted_to_escape_the_bound_of_its_own_type():
+    assert arrives(Annotated[int | str, Input(maximum=9)], 5000) == REFUSED
+
+
+def test_every_part_of_a_whole_schema_applies():
+    parts = [{"properties": {"n": rule}} for rule in ({"type": "integer"}, {"maximum": 9})]
+    schemas = input_schemas(takes({"allOf": parts})(lambda state, /, **inputs: {}))
+    with pytest.raises(Refusal, match="at most 9"):
+        checked_inputs(schemas, {"n": 5000})
 
 
 def test_a_default_is_converted_as_a_sent_value_is():

@@ -88,6 +88,32 @@ def test_once_answers_first(home):
         assert gate.step(*FIVE)["error"] == "already_done"
 
 
+def test_another_sessions_answer_takes_no_caller_away_from_its_own_work(home):
+    shop = Shop(approvals={"refund": True})
+    with shop.open(home) as ann, shop.open(home) as bob:
+        anns, bobs = case(ann), case(bob)
+        assert ann.step(*FIVE)["approval"] == bob.step(*FIVE)["approval"]
+        assert bob.step("deny")["session"] == bobs
+        assert ann.get_session(anns)["status"] == "waiting"
+
+
+def test_a_read_that_was_cut_short_hides_no_doubt(home):
+    sent, lost = [], ("send", {"to": "nobody"})
+    with post_office(sent, reads={"inbox", "draft"}).open(home) as gate:
+        new_conversation(gate).step(*lost)
+        gate.reset_session()
+        with gate.ledger.writing():
+            gate.ledger.append(gate.current, "draft", {}, phase="intent")
+        assert gate.step(*lost)["error"] == "in_doubt" and len(sent) == 1
+
+
+def test_an_approved_call_keeps_the_key_of_its_request(home):
+    with post_office([], approvals={"send": True}).open(home) as gate:
+        gate.approve(gate.step(*MAIL, idempotency_key="job")["approval"], by="me")
+        gate.step(*MAIL)
+        assert gate.step(*MAIL, idempotency_key="job")["replayed"]
+
+
 def test_finding_a_request_reads_no_more_among_many(home, monkeypatch):
     with Shop(approvals={"refund": True}).open(home) as gate:
         decode, read = gate.ledger._decode, []

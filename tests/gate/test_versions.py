@@ -46,6 +46,17 @@ def test_a_once_function_may_be_edited_and_edited_back(home):
     assert [entry["action"] for entry in bodies(home)].count("mark_once") == 2  # For a and c.
 
 
+def test_a_once_function_may_call_a_file_that_is_edited(home, tmp_path):
+    program = BILLING.replace('inputs["invoice"]EDIT', 'tidy(inputs["invoice"])')
+    ending = "with MACHINE.open('store') as gate: print(gate.step('charge', invoice='a'))"
+    (tmp_path / "agent.py").write_text(f"from helper import tidy\n{program}{ending}")
+    said = []
+    for edit in "", ".upper()":
+        (tmp_path / "helper.py").write_text(f"def tidy(text): return text{edit}")
+        said.append("already_done" in command(tmp_path / "agent.py", cwd=tmp_path).stdout)
+    assert said == [False, True]
+
+
 def test_marks_follow_a_rename_both_ways(home):
     old = Shop(**ONCE)
     new = Shop(name="repay", once={"repay": "order_id"}, renamed={"refund": "repay"})

@@ -207,6 +207,14 @@ def test_reindex_does_not_hide_an_entry_that_damage_has_cut_off(home):
     assert store(home).read_bytes() == data
 
 
+def test_an_index_is_not_blamed_for_a_damaged_entry_that_it_disagrees_with(home):
+    fill(home)
+    data = store(home).read_bytes()
+    store(home).write_bytes(re.sub(rb'(?<="once":"order_id=).', b"x", data))
+    assert "restore a backup" in command(COFFEE, "doctor", "--home", home, code=1).stdout
+    assert "would hide" in command(COFFEE, "reindex", "--home", home, code=1).stderr
+
+
 # ---- Erased --------------------------------------------------------------------------------------
 
 

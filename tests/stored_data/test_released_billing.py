@@ -75,8 +75,9 @@ def test_its_requests_and_its_doubt_go_on(gate, billing, home):
 def test_its_keys_answer_retries_and_erasing_now_leaves_only_their_hash(gate, billing, home):
     key = "ann@example.com-1"
     assert gate.step("send", to="ann", idempotency_key=key)["replayed"]
-    command(AGENT, "sessions", "erase", NAMED["with a key"], "--yes", "--home", home)
-    assert key.encode() not in store(home).read_bytes()
+    for name, text in ("with a key", key), ("with a key, erased", "job-2"):
+        command(AGENT, "sessions", "erase", NAMED[name], "--yes", "--home", home)
+        assert text.encode() not in store(home).read_bytes()
     for to, used in ("ann", key), ("bob", "job-2"):
         assert "now erased" in gate.step("send", to=to, idempotency_key=used)["message"]
     assert billing["BANK"]["calls"] == []
