@@ -21,7 +21,7 @@ Contents
     10. The terminal: the other commands
 
 This file works copied alone, under any name; only `serve` and `demo` need the `mcp` package.
-Version 0.3.0. Licence: Apache-2.0.
+Version 0.4.0. Licence: Apache-2.0.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ from fnmatch import fnmatchcase
 from itertools import product
 
 __all__ = ["main", "serve"]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # ---- 1. Records ---------------------------------------------------------------------------------
 # All but the Run are plain dicts. The hook starts on every tool call, so their types are only for

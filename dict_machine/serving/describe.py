@@ -20,7 +20,7 @@ from dict_machine.schemas import (
 from dict_machine.text import mermaid_text
 from ledger import START
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"
 GATE_TOOLS = ("step", "get_session", "reset_session", "fork_at")
 
 Step = tuple[str, dict[str, Any]]  # an action and its inputs

@@ -41,7 +41,7 @@ def test_only_serving_needs_the_sdk():
     bare = [sys.executable, "-IS", SCRIPT]
     assert "ask_human" in cli("replay", EXAMPLE, command=bare)[0]
     assert "needs the package mcp" in cli("serve", command=bare, status=1)[1]
-    assert cli("--version", command=bare)[0].strip() == "need-coffee 0.3.0"
+    assert cli("--version", command=bare)[0].strip() == "need-coffee 0.4.0"
     assert cli("runs", command=bare)[0].startswith("No runs")
     assert not store_file().parent.exists()
 
