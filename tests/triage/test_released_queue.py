@@ -45,7 +45,7 @@ def test_the_first_import_requeues_and_misreports_nothing(said, lead, home):
 
 def test_its_tickets_gain_their_comments_and_the_next_one_is_news(said, lead, triage):
     assert "stored for the first time: 5" in lead.imports(EXPORT)
-    [comment] = triage.use(next_ticket)["ticket"]["comments"]
+    [comment] = triage.use(next_ticket, id="KET-7")["ticket"]["comments"]
     assert comment.endswith("We need two metres.")
     report = lead.imports(EXPORT.replace("green.,Home,", "green.,Home,It is still red."))
     assert "Changed after it was resolved (see tickets --changed): KET-5\n" in report
