@@ -43,7 +43,8 @@ def has_terminal() -> bool:
     if not (sys.stdin and sys.stdin.isatty()):
         return False
     # On Windows, NUL claims to be a terminal too. Python reads it as a file, unlike a console.
-    return os.name != "nt" or not isinstance(getattr(sys.stdin.buffer, "raw", None), io.FileIO)
+    source = getattr(getattr(sys.stdin, "buffer", None), "raw", None)
+    return os.name != "nt" or not isinstance(source, io.FileIO)
 
 
 def need_sdk() -> None:

@@ -106,6 +106,7 @@ def test_a_rejection_gives_the_agent_its_reason(claims, site):
     assert "Falsches Konto" in site.get("decisions").text
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there, an open store cannot be deleted")
 def test_a_stale_form_decides_nothing_and_says_why(claims, site, home):
     def stale(form):
         before, answer = bodies(home), site.post(form)
@@ -233,6 +234,7 @@ def test_a_search_finds_a_session_by_the_words_of_its_ticket(triage, home, tmp_p
         assert sessions_in(site.get("sessions?q=Hello")) == []
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there, an open store cannot be deleted")
 def test_a_long_session_stays_current_and_loses_what_is_erased(coffee, home):
     with coffee.ledger.writing():
         walk(coffee, [("take_order", {"item": "Ann's usual"})] + ORDER[1:2] * LONG_SESSION)

@@ -140,6 +140,7 @@ def test_a_mistake_in_the_rules_is_named(rules, words):
         Wrapper("shop", **rules)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="its folder is a POSIX path")
 def test_the_file_in_the_manual_works():
     pages = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
     [source] = [b for b in re.findall(r"(?s)```python\n(.*?)```", pages) if "outside_drafts" in b]
