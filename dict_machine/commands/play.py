@@ -81,6 +81,8 @@ def improvise(machine: Machine) -> Generator[Step, Reply, None]:
         if not (allowed := [name for name in reply["valid_next_actions"] if name not in avoided]):
             return
         action = min(allowed, key=lambda name: (tried[name], not machine.edges[name]))
+        if tried[action] == 3:  # It is only going round in circles.
+            return
         tried[action] += 1
         state = reply.get("state", state)
 

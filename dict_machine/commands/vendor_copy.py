@@ -102,7 +102,10 @@ for _module in [
 # A project that has a different module called ledger keeps it.
 _ledger_file = getattr(find_spec("ledger"), "origin", None)
 if _ledger_file is None or b"Part of coffee-agents" in Path(_ledger_file).read_bytes():
-    sys.modules["ledger"] = sys.modules[__name__]"""
+    sys.modules["ledger"] = sys.modules[__name__]
+
+if __name__ == "__main__":  # python -m dict_machine wrap
+    sys.exit(wrap_main())"""
 
 
 def agent_copy(name: str, file: Path) -> str:
@@ -129,7 +132,7 @@ def agent_copy(name: str, file: Path) -> str:
 
 def library_copy() -> str:
     public = [module for module in FILES if exported_by(module)]
-    modules = modules_for(public)
+    modules = modules_for([*public, "dict_machine.wrap.new_file"])
     names = sorted({name for module in public for name in exported_by(module)})
     inner = [module.removeprefix("dict_machine") for module in sorted(modules) if "." in module]
     packages = sorted({module.split(".")[1] for module in public if "." in module})

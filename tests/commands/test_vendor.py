@@ -174,6 +174,11 @@ def test_the_library_has_every_public_name_under_each_spelling(project):
 
 
 @pytest.mark.slow
+def test_the_library_has_the_wrap_command(project):
+    assert "usage" in bare_python(project, "-m", "dict_machine", "wrap", "--help")
+
+
+@pytest.mark.slow
 def test_the_library_stands_in_for_our_ledger_and_no_other(project):
     program = "import dict_machine, ledger; print(ledger is dict_machine)"
     (project / "ledger").mkdir()  # As a store's folder might be called.
