@@ -3,7 +3,6 @@
 import argparse
 import os
 import re
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
@@ -61,7 +60,7 @@ def add_upstream_options(parser: Any) -> None:
 
 
 @contextmanager
-def upstream_in(options: Options, tools: Mapping[str, str] | None) -> Iterator[Upstream]:
+def open_upstream(options: Options, tools: Mapping[str, str] | None) -> Iterator[Upstream]:
     if not options.upstream:
         raise CommandError("End the line with -- and the upstream server's command, or its URL.")
     need_sdk()
@@ -73,15 +72,15 @@ def upstream_in(options: Options, tools: Mapping[str, str] | None) -> Iterator[U
         raise CommandError(str(refused)) from None
 
 
-def target_of(upstream: Upstream, label: str | None) -> Target:
+def approval_target(upstream: Upstream, label: str | None) -> Target:
     """What an approval is for. The label has no argument in it, since any may be a password."""
-    program, *arguments = upstream.filled_in(upstream.command)
+    program, *arguments = upstream.expand_variables(upstream.command)
     variables = {name: os.environ[name] for name in upstream.env}
     if is_url(program):
         name, place = urlsplit(program).netloc.rpartition("@")[2], None
     else:
         name, place = os.path.basename(program), os.path.realpath(upstream.cwd)
-    identity = [program, arguments, place, variables, upstream.filled_in(upstream.headers)]
+    identity = [program, arguments, place, variables, upstream.expand_variables(upstream.headers)]
     return Target(f"{label} ({name})" if label else name, canonical(identity))
 
 
@@ -89,9 +88,9 @@ def target_of(upstream: Upstream, label: str | None) -> Target:
 def serve_wrapper_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Serve the upstream's tools to an MCP client, under this file's rules."""
     wrapper: Any = agent.machine
-    with upstream_in(options, wrapper.fingerprints) as wrapper.upstream:
+    with open_upstream(options, wrapper.fingerprints) as wrapper.upstream:
         wrapper.upstream.connect()
-        wrapper.target = target_of(wrapper.upstream, options.label)
+        wrapper.target = approval_target(wrapper.upstream, options.label)
         serve_command(agent, ledger, options, RelayHandlers)
 
 
@@ -99,7 +98,7 @@ def serve_wrapper_command(agent: Agent, ledger: Ledger, options: Options) -> Non
 def doctor_wrapper_command(agent: Agent, ledger: Ledger, options: Options) -> int:
     """Check the store and the upstream's tools, and record nothing."""
     wrapper: Any = agent.machine
-    with upstream_in(options, wrapper.fingerprints) as upstream:
+    with open_upstream(options, wrapper.fingerprints) as upstream:
         checks = {"store": check_store, "upstream": partial(check_upstream, upstream)}
         return run_checks(checks, agent, ledger)
 
@@ -107,11 +106,10 @@ def doctor_wrapper_command(agent: Agent, ledger: Ledger, options: Options) -> in
 @WRAPPER_COMMANDS.add("config", CLIENT, add_upstream_options, LABEL_OPTION)
 def config_wrapper_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Print the entry that puts this gate between a client and the upstream."""
-    with upstream_in(options, None) as upstream:
+    with open_upstream(options, None) as upstream:
         program, *arguments = upstream.command
     # A client may start the gate with another PATH, and in another folder.
-    if found := shutil.which(program):
-        program = os.path.abspath(found)
+    program = upstream.find_program(program) or program
     paths = [word.rpartition("=")[2] for word in arguments]
     needs_folder = options.cwd or any(os.path.exists(p) and not os.path.isabs(p) for p in paths)
     words = [f"--env={name}" for name in options.env]

@@ -36,18 +36,18 @@ exec "$@"
 
 
 class NotSent(Exception):
-    """The server has not acted on a request. The text follows the words "The upstream server"."""
+    """The server has not acted on a request. Its text completes "The upstream server ..."."""
 
 
 class AnswerLost(Exception):
-    """The server may have acted on a request. The text follows the same words."""
+    """The server may have acted on a request. Its text completes "The upstream server ..."."""
 
 
 def read_message(text: str) -> Message:
-    """A line as a message. A line of a server's log is an empty one."""
+    """Parse one line. A line of the server's log gives {}, and a garbled answer is AnswerLost."""
     try:
         message = json.loads(text, strict=False, parse_constant=lambda _: None)  # NaN is no JSON.
-        if re.search(r"\\u[dD][89a-fA-F]", text):  # No client can be sent half an emoji.
+        if re.search(r"\\u[dD][89a-fA-F]", text):  # The SDK cannot send a lone surrogate.
             whole = re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(message, ensure_ascii=False))
             message = json.loads(whole)
         if len(list(levels_of(message))) > MAX_ANSWER_DEPTH:
@@ -64,7 +64,7 @@ def read_message(text: str) -> Message:
 
 
 class Connection:
-    """The calls that are open, and what the server has said of itself. A subclass carries them."""
+    """Matches answers to requests. A subclass is the transport, which opens, sends and closes."""
 
     def __init__(self, on_notification: Listener) -> None:
         self.on_notification = on_notification
@@ -72,7 +72,7 @@ class Connection:
         self.ids = count(1)
         self.open_calls: dict[str, Any] = {}  # The Future of each answer, by its id.
         self.progress: dict[str, Listener | None] = {}
-        self.hello: Message = {}  # Its answer to the handshake.
+        self.hello: Message = {}  # The server's answer to the handshake.
         self.envelope: Message = {}  # From 2026-07-28, what each request carries in `_meta`.
         self.tools: dict[str, Message] = {}
 
@@ -114,7 +114,7 @@ class Connection:
             await self.send({"jsonrpc": "2.0", "method": method, "params": params})
 
     async def receive(self, text: str) -> None:
-        """Take one message in. If it is an answer to nobody knows what, raise AnswerLost."""
+        """Handle one message. Raise AnswerLost for an answer whose call cannot be identified."""
         message = read_message(text)
         answer = self.open_calls.get(str(message.get("id")))
         match message:
@@ -140,7 +140,7 @@ class Connection:
                 answer.set_exception(AnswerLost(f"answered with no result: {brief(message, 500)}"))
 
 
-def through_cmd(words: Sequence[str], env: dict[str, str]) -> list[str]:
+def quote_for_cmd(words: Sequence[str], env: dict[str, str]) -> list[str]:
     """Windows runs a .cmd file with cmd, which takes an & for syntax unless it is in quotes."""
     quoted = [re.sub(r'(\\*)("|$)', r"\1\1\2\2", word) for word in words]
     env["UPSTREAM_COMMAND"] = " ".join(f'"{word}"' for word in quoted)
@@ -169,15 +169,15 @@ class StdioConnection(Connection):
             )
         else:
             if words[0].lower().endswith((".cmd", ".bat")):
-                words = through_cmd(words, env)
+                words = quote_for_cmd(words, env)
             program, *rest = words
             self.process = await create_windows_process(program, rest, env, sys.stderr, self.cwd)
-        self.reading = asyncio.create_task(self.read_lines())
+        self.reading = asyncio.create_task(self.read_lines())  # The loop holds it only weakly.
 
     async def read_lines(self) -> None:
         from anyio.streams.buffered import BufferedByteReceiveStream
 
-        lines, why = BufferedByteReceiveStream(self.process.stdout), "ended before it answered"
+        lines = BufferedByteReceiveStream(self.process.stdout)
         with suppress(Exception):  # However its output ends, no call may be left waiting.
             while self.is_open:
                 line = await lines.receive_until(b"\n", MAX_ANSWER_BYTES)
@@ -188,7 +188,7 @@ class StdioConnection(Connection):
                     self.is_open = len(self.open_calls) <= 1
                     self.end_calls(str(lost))
         self.is_open = False
-        self.end_calls(why)
+        self.end_calls("ended before it answered")
         await self.close()
 
     def end_calls(self, why: str) -> None:
@@ -235,7 +235,7 @@ class HttpConnection(Connection):
         self.client = httpx2.AsyncClient(headers=self.headers, limits=limits, timeout=timeout)
         self.client.headers["accept"] = "application/json, text/event-stream"
 
-    def headers_for(self, message: Message) -> dict[str, str]:
+    def protocol_headers(self, message: Message) -> dict[str, str]:
         from mcp.shared import inbound
 
         version = self.envelope.get("io.modelcontextprotocol/protocolVersion")
@@ -251,29 +251,29 @@ class HttpConnection(Connection):
             headers |= inbound.mcp_param_headers(mirrored, params["arguments"])
         return headers
 
-    async def send(self, message: Message, may_move: bool = True) -> None:
+    async def send(self, message: Message, may_redirect: bool = True) -> None:
         import httpx2
 
-        options: Any = {"json": message, "headers": self.headers_for(message)}
+        options: Any = {"json": message, "headers": self.protocol_headers(message)}
         try:
             async with self.client.stream("POST", self.url, **options) as response:
                 moved = str(response.next_request and response.next_request.url)
-                # Only a slash may differ, so our headers never go to another host.
+                # Follow a redirect only if a last slash differs, so no other host gets our headers.
                 is_near = moved.rstrip("/") == self.url.rstrip("/")
-                if not (may_move and is_near and response.status_code in (307, 308)):
+                if not (may_redirect and is_near and response.status_code in (307, 308)):
                     return await self.read_response(message, response)
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
             raise NotSent(f"cannot be reached ({type(error).__name__})") from None
         except httpx2.HTTPError as error:  # Its text could quote the URL, with any secret in it.
             raise AnswerLost(f"broke the connection ({type(error).__name__})") from None
         self.url = moved
-        await self.send(message, may_move=False)
+        await self.send(message, may_redirect=False)
 
     async def read_response(self, message: Message, response: Any) -> None:
         from httpx2 import EventSource
 
         status, kind = response.status_code, response.headers.get("content-type", "").lower()
-        # Some servers say 400 for a session that is gone. After a call, it could mean anything.
+        # Some servers say 400 for a lost session. Believe that only of a request that cannot act.
         is_gone = status == 404 or (status == 400 and message.get("method") == "tools/list")
         if is_gone and "mcp-session-id" in self.client.headers:
             self.is_open = False
@@ -282,7 +282,7 @@ class HttpConnection(Connection):
             raise NotSent(f"answered HTTP {status} {response.reason_phrase}")
         if "mcp-session-id" in response.headers:
             self.client.headers["mcp-session-id"] = response.headers["mcp-session-id"]
-        if not ("id" in message and "method" in message):
+        if not ("id" in message and "method" in message):  # Only a request has an answer.
             return
         answer = self.open_calls[str(message["id"])]
         if status < 500 and kind.startswith("application/json"):
@@ -298,6 +298,6 @@ class HttpConnection(Connection):
     async def close(self) -> None:
         with suppress(Exception):  # It is only a courtesy to end our session.
             if self.is_open and "mcp-session-id" in self.client.headers:
-                await self.client.delete(self.url, headers=self.headers_for({}), timeout=2)
+                await self.client.delete(self.url, headers=self.protocol_headers({}), timeout=2)
         self.is_open = False
         await self.client.aclose()

@@ -11,9 +11,9 @@ from pathlib import Path
 from dict_machine.commands.launch import typed_command
 from dict_machine.serving.describe import Agent
 from dict_machine.text import say_table
-from dict_machine.wrap.commands import add_upstream_options, config_wrapper_command, upstream_in
+from dict_machine.wrap.commands import add_upstream_options, config_wrapper_command, open_upstream
 from dict_machine.wrap.connection import Message
-from dict_machine.wrap.upstream import fingerprint_line, hints_of, is_sound, python_text
+from dict_machine.wrap.upstream import fingerprint_line, is_valid_tool, python_literal, tool_hints
 from ledger import YELLOW, CommandError, Ledger, Options, add_command, run_command_line, say, warn
 
 GATE_FILE = '''\
@@ -45,8 +45,8 @@ TREATMENTS = {  # What a tool is annotated as, and what that makes it.
 }
 
 
-def annotated_as(tool: Message) -> str:
-    hints = hints_of(tool)
+def annotation_kind(tool: Message) -> str:
+    hints = tool_hints(tool)
     if hints.get("destructiveHint"):  # Even beside readOnlyHint: one of the two is wrong.
         return "destructive"
     if hints.get("readOnlyHint") is True:
@@ -60,14 +60,14 @@ def dict_source(lines: Iterable[str]) -> str:
 
 
 def gate_source(name: str, tools: list[Message]) -> str:
-    reads = [tool for tool in tools if annotated_as(tool) == "read-only"]
-    effects = [tool for tool in tools if annotated_as(tool) != "read-only"]
-    asking = [tool for tool in effects if annotated_as(tool) != "non-destructive"]
+    reads = [tool for tool in tools if annotation_kind(tool) == "read-only"]
+    effects = [tool for tool in tools if annotation_kind(tool) != "read-only"]
+    asking = [tool for tool in effects if annotation_kind(tool) != "non-destructive"]
     return GATE_FILE.format(
         name=name,
         reads=dict_source(map(fingerprint_line, reads)),
         effects=dict_source(map(fingerprint_line, effects)),
-        approvals=dict_source(f"{python_text(tool['name'])}: True," for tool in asking),
+        approvals=dict_source(f"{python_literal(tool['name'])}: True," for tool in asking),
     )
 
 
@@ -90,16 +90,17 @@ def wrap_command(ledger: Ledger, options: Options) -> None:
     """Write a file of rules for an MCP server, and print the entry that a client needs."""
     file = options.output
     check_new_file(file)
-    with upstream_in(options, None) as upstream:
+    with open_upstream(options, None) as upstream:
         listed = upstream.list_tools()
-    tools = [tool for tool in listed if is_sound(tool)]
+    tools = [tool for tool in listed if is_valid_tool(tool)]
     for name in (tool["name"] for tool in listed if tool not in tools):
         warn(f"The tool {name!r} is left out: MCP does not allow its schema or its annotations.")
     if not tools:
         raise CommandError("The server has no tools.")
     with file.open("x", encoding="utf-8") as output:
         output.write(gate_source(gate_name(file), tools))
-    rows = [(tool["name"], annotated_as(tool), TREATMENTS[annotated_as(tool)]) for tool in tools]
+    kinds = {tool["name"]: annotation_kind(tool) for tool in tools}
+    rows = [(name, kind, TREATMENTS[kind]) for name, kind in kinds.items()]
     say_table([("tool", "annotated as", "so it is"), *rows])
     say()
     say(f"The annotations are only the server's word. Check each row, and edit {file}.", YELLOW)
@@ -113,9 +114,8 @@ def wrap_command(ledger: Ledger, options: Options) -> None:
 
 def wrap_main() -> int:
     parser = argparse.ArgumentParser(prog="python -m dict_machine")
-    wrap = add_command(
-        parser.add_subparsers(required=True, metavar="COMMAND"), "wrap", wrap_command
-    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    wrap = add_command(commands, "wrap", wrap_command)
     wrap.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
     wrap.set_defaults(client="claude-code", label=None)
     add_upstream_options(wrap)

@@ -52,10 +52,10 @@ ADVICE = {
 
 @dataclass
 class Relayed:
-    """What belongs to one call, beside its name and its arguments."""
+    """What the gate needs to relay one call, beside its name and its arguments."""
 
-    viewer: object  # Whose looks count for it.
-    meta: Message
+    viewer: object  # The caller and its connection, whose earlier reads satisfy look_first.
+    meta: Message  # The client's `_meta`, which is passed on.
     on_progress: Listener | None
     cancelled: Any  # A Future, which is set once nobody waits for the answer.
     arrived: float = field(default_factory=time.monotonic)
@@ -70,7 +70,7 @@ def without_protocol_keys(fields: Message) -> Message:
     return kept | {"_meta": meta} if meta else kept
 
 
-def result_in(answer: Message) -> Message:
+def unwrap_result(answer: Message) -> Message:
     from mcp import MCPError
 
     if error := answer.get("error"):
@@ -110,7 +110,7 @@ class RelayHandlers(Handlers):
             return await call_next(context)
         methods.validate_client_request(method, version, context.params)
         try:
-            result = await self.result_for(context, without_protocol_keys(context.params or {}))
+            result = await self.relay_request(context, without_protocol_keys(context.params or {}))
         except Refusal as refused:
             raise protocol_error(INTERNAL_ERROR, str(refused)) from None
         if has_connection(context) or not isinstance(result, dict):
@@ -118,12 +118,12 @@ class RelayHandlers(Handlers):
         may_be_kept = method.endswith(("/list", "/read"))
         return result | COMPLETE | (UNCACHED if may_be_kept else {})
 
-    async def result_for(self, context: Any, params: Message) -> Any:
+    async def relay_request(self, context: Any, params: Message) -> Any:
         from mcp.types import CallToolRequestParams
 
         method, upstream = context.method, self.machine.upstream
         if method == "tools/list":
-            return {"tools": await self.beside_calls(upstream.unchanged_tools)}
+            return {"tools": await self.run_unordered(upstream.unchanged_tools)}
         if method == "tools/call":
             if params["name"] not in self.machine.fingerprints:
                 raise protocol_error(INVALID_PARAMS, f"There is no tool {params['name']!r}.")
@@ -133,14 +133,14 @@ class RelayHandlers(Handlers):
             reply = await self.try_call(context, self.caller_of(context), call, None)
             if "output" not in reply:
                 raise Refusal(reply["message"])
-            return result_in(json.loads(reply["output"]))
+            return unwrap_result(json.loads(reply["output"]))
         if params.get("ref", {}).get("type") == "ref/resource" and not self.machine.resources:
             raise protocol_error(INVALID_PARAMS, "This server has no resources.")
-        await self.beside_calls(upstream.connect)
-        return result_in(await self.beside_calls(partial(upstream.ask, method, params)))
+        await self.run_unordered(upstream.connect)
+        return unwrap_result(await self.run_unordered(partial(upstream.ask, method, params)))
 
-    async def beside_calls(self, work: Any) -> Any:
-        """Wait for the upstream, and hold no other request up."""
+    async def run_unordered(self, work: Any) -> Any:
+        """Run blocking work on a worker. `begun` is set at once, so no later request waits."""
         import asyncio
 
         (begun := Event()).set()
@@ -178,7 +178,7 @@ class RelayHandlers(Handlers):
 
     def tool_result(self, reply: Reply) -> Any:
         if reply.get("error") in (None, "service_error"):
-            return {"content": []} | result_in(json.loads(reply["output"]))
+            return {"content": []} | unwrap_result(json.loads(reply["output"]))
         approve = self.settings.typed_command(f"approve {reply.get('approval')}")
         settle = self.settings.typed_command(f"settle {reply['session']} --happened")
         advice = ADVICE.get(reply["error"], "").format(approve=approve, settle=settle)
@@ -202,7 +202,7 @@ class RelayHandlers(Handlers):
             return result | {"capabilities": {name: {} for name in self.capabilities}}
         loop = asyncio.get_running_loop()
 
-        def pass_on(message: Message) -> None:
+        def forward(message: Message) -> None:
             subject = message["method"].removeprefix("notifications/").partition("/")[0]
             if subject == "message" or subject in self.capabilities:
                 news = Notification[Any, Any](
@@ -210,5 +210,5 @@ class RelayHandlers(Handlers):
                 )
                 asyncio.run_coroutine_threadsafe(context.session.send_notification(news), loop)
 
-        self.machine.upstream.on_notification = pass_on
+        self.machine.upstream.on_notification = forward
         return result | {"capabilities": self.capabilities}

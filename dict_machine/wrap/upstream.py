@@ -41,7 +41,8 @@ LOST_BY_A_BRIDGE = (-32000, -32001)  # The SDKs' codes for a lost connection, an
 VARIABLE = re.compile(r"\$\{(\w+)\}")
 FINGERPRINTED_HINTS = "title", "readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint"
 
-HAS_SENT: ContextVar[bool] = ContextVar("has_sent", default=False)  # Each effect has its own.
+# Whether the running action has sent a call yet. After that, "nothing was done" could be false.
+HAS_SENT: ContextVar[bool] = ContextVar("has_sent", default=False)
 
 
 class Upstream:
@@ -74,16 +75,16 @@ class Upstream:
         self._connection: Connection | None = None
         self._starting = threading.Lock()
         self._relist_at = math.inf
-        self._withheld: dict[str, str] = {}  # What has become of each tool that is not as it was.
+        self._withheld: dict[str, str] = {}  # "changed" or "gone", for each tool not served.
         self._has_memory = False  # Whether a caller may count on what the server holds in memory.
-        self._hold_before = 0.0  # A write that arrived before this time knows of no restart.
+        self._hold_before = 0.0  # Earlier writes are refused: they were sent unaware of a restart.
 
     # ---- Calls -----------------------------------------------------------------------------------
 
     def call(self, tool: str, arguments: Mapping[str, Any] | None = None) -> Output:
         """Call one tool, and wait for its answer. Several threads may do so at once."""
         arrived = time.monotonic()
-        is_write = not hints_of(self.connect().tools.get(tool, {})).get("readOnlyHint")
+        is_write = not tool_hints(self.connect().tools.get(tool, {})).get("readOnlyHint")
         self.check_callable(tool, is_write, arrived)
         params = {"name": tool, "arguments": dict(arguments or {})}
         try:
@@ -94,8 +95,8 @@ class Upstream:
             error = answer["error"]
             raise ServiceError(Output(error if "data" in error else error["message"]))
         if answer["result"].get("isError"):
-            raise ServiceError(output_of(answer["result"]))
-        return output_of(answer["result"])
+            raise ServiceError(make_output(answer["result"]))
+        return make_output(answer["result"])
 
     def check_callable(self, tool: str, is_write: bool, arrived: float) -> None:
         """Refuse a tool that has changed, and the writes that were sent unaware of a restart."""
@@ -115,7 +116,7 @@ class Upstream:
         on_progress: Listener | None = None,
         cancelled: Any = None,
     ) -> Message:
-        """The answer to any request, after `connect`. `cancelled` is a Future that gives it up."""
+        """Send any request, after `connect`. Setting the Future `cancelled` abandons it."""
         from concurrent.futures import CancelledError
 
         assert self._connection
@@ -129,7 +130,7 @@ class Upstream:
         except NotSent as error:
             raise unavailable(str(error)) from None
         except AnswerLost as error:
-            self._has_memory &= not is_write  # Its doubt stops the caller, and brings a person.
+            self._has_memory &= not is_write  # A doubt stops the caller, so hold no write back.
             raise no_answer(str(error)) from None
         self._has_memory |= method == "tools/call"
         if is_write and answer.get("error", {}).get("code") in LOST_BY_A_BRIDGE:
@@ -154,7 +155,7 @@ class Upstream:
         now = self.connect().tools
         new = [] if self.tools is None else [name for name in now if name not in self.tools]
         fates = self._withheld | dict.fromkeys(new, "new, and not served")
-        for name in (name for name in fates if name in now and is_sound(now[name])):
+        for name in (name for name in fates if name in now and is_valid_tool(now[name])):
             if fates[name] == "changed":
                 say(f"The tool '{name}' is now {json.dumps(now[name])}")
             say(f"To serve '{name}' as it is now, paste this line: {fingerprint_line(now[name])}")
@@ -165,7 +166,7 @@ class Upstream:
         hears_of_changes = isinstance(connection, StdioConnection) and not connection.envelope
         self._relist_at = math.inf if hears_of_changes else time.monotonic() + RELIST_SECONDS
         try:
-            connection.tools = in_good_time(every_tool(connection), "list its tools")
+            connection.tools = run_with_timeout(fetch_tools(connection), "list its tools")
         except (NotSent, AnswerLost):
             self._relist_at = 0
             raise
@@ -180,7 +181,7 @@ class Upstream:
             warn(f"The upstream's tool '{name}' is {withheld[name]}, so it is not served.")
         self._withheld = withheld
 
-    def _notified(self, message: Message) -> None:
+    def _handle_notification(self, message: Message) -> None:
         if message["method"] == "notifications/tools/list_changed":
             self._relist_at = 0
         self.on_notification(message)
@@ -195,7 +196,7 @@ class Upstream:
                     try:
                         self._relist(self._connection)
                     except (NotSent, AnswerLost):
-                        if self._connection.is_open:
+                        if self._connection.is_open:  # Otherwise it is started again below.
                             raise
                 if not (self._connection and self._connection.is_open):
                     self._connection = self._start()
@@ -214,7 +215,7 @@ class Upstream:
         except Exception as error:  # Its text could quote a secret.
             raise NotSent(f"cannot be started ({type(error).__name__})") from None
         try:
-            in_good_time(shake_hands(connection), "start")
+            run_with_timeout(shake_hands(connection), "start")
             self._relist(connection)
         except BaseException:
             on_upstream_loop(connection.close()).result()
@@ -234,29 +235,33 @@ class Upstream:
         named = VARIABLE.findall(" ".join([*self.command, *self.headers]))
         return list(dict.fromkeys([*self.env, *named]))
 
-    def filled_in(self, words: Iterable[str]) -> list[str]:
+    def expand_variables(self, words: Iterable[str]) -> list[str]:
         for name in self.variables:
             if name not in os.environ:
                 raise unavailable(f"needs the environment variable {name}, which is not set")
         return [VARIABLE.sub(lambda found: os.environ[found[1]], word) for word in words]
 
-    def _new_connection(self) -> Connection:
+    def find_program(self, program: str) -> str | None:
+        """Its absolute path. A relative path starts from the folder in which the server runs."""
         from shutil import which
 
-        program, *arguments = self.filled_in(self.command)
+        found = which(os.path.join(self.cwd, program) if os.path.dirname(program) else program)
+        return found and os.path.abspath(found)
+
+    def _new_connection(self) -> Connection:
+        program, *arguments = self.expand_variables(self.command)
         if is_url(program):
             if arguments:
                 raise NotSent("is a URL, which takes no arguments. Options go before the --")
-            pairs = (header.partition(":") for header in self.filled_in(self.headers))
+            pairs = (header.partition(":") for header in self.expand_variables(self.headers))
             headers = {name.strip(): value.strip() for name, _, value in pairs}
-            return HttpConnection(self._notified, program, headers)
+            return HttpConnection(self._handle_notification, program, headers)
         if not os.path.isdir(self.cwd):
             raise NotSent(f"runs in {self.cwd}, which is not a folder")
-        found = which(os.path.join(self.cwd, program) if os.path.dirname(program) else program)
-        if not found:
+        if not (found := self.find_program(program)):
             raise NotSent(f"is started by {self.command[0]}, and there is no such program")
         env = {name: os.environ[name] for name in self.env}
-        return StdioConnection(self._notified, [os.path.abspath(found), *arguments], env, self.cwd)
+        return StdioConnection(self._handle_notification, [found, *arguments], env, self.cwd)
 
 
 def is_url(word: str) -> bool:
@@ -268,16 +273,16 @@ def no_answer(why: str) -> Refusal:
 
 
 def unavailable(why: str) -> Refusal:
-    if HAS_SENT.get():  # An earlier call of the same action may have changed something.
+    if HAS_SENT.get():
         return no_answer(why)
     return refusal("unavailable", f"The upstream server {why}. No call was carried out.")
 
 
 def on_upstream_loop(work: Coroutine[Any, Any, Any]) -> Any:
-    return start_on_loop("upstreams", work)  # An async action may block its own loop for a call.
+    return start_on_loop("upstreams", work)  # Not the actions' loop, which `call` may be blocking.
 
 
-def in_good_time(work: Coroutine[Any, Any, Any], purpose: str) -> Any:
+def run_with_timeout(work: Coroutine[Any, Any, Any], purpose: str) -> Any:
     pending = on_upstream_loop(work)
     try:
         return pending.result(ANSWER_SECONDS)
@@ -289,7 +294,7 @@ def in_good_time(work: Coroutine[Any, Any, Any], purpose: str) -> Any:
 
 
 async def shake_hands(connection: Connection) -> None:
-    """Every older server knows `initialize`, and not all survive being asked anything else."""
+    """Try `initialize` first, since some older servers crash on any other first request."""
     client = {"name": "coffee-agents", "version": VERSION}
     hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}
     answer = await connection.request("initialize", hello)
@@ -304,7 +309,7 @@ async def shake_hands(connection: Connection) -> None:
     connection.hello = discovered["result"]
 
 
-async def every_tool(connection: Connection) -> dict[str, Message]:
+async def fetch_tools(connection: Connection) -> dict[str, Message]:
     """By name. An empty cursor is a cursor too, so the list also ends at one that comes again."""
     tools: dict[str, Message] = {}
     cursors: list[object] = [None]
@@ -325,13 +330,13 @@ async def every_tool(connection: Connection) -> dict[str, Message]:
     raise NotSent(f"lists more than {MAX_TOOL_PAGES:,} pages of tools")
 
 
-def hints_of(tool: Message) -> Message:
+def tool_hints(tool: Message) -> Message:
     hints = tool.get("annotations")
     return hints if isinstance(hints, dict) else {}
 
 
-def is_sound(tool: Message) -> bool:
-    """Clients throw a whole list away for one tool that is not."""
+def is_valid_tool(tool: Message) -> bool:
+    """Whether MCP allows this definition. Clients drop a whole list for one invalid tool."""
     from mcp.types import methods
 
     try:
@@ -343,21 +348,21 @@ def is_sound(tool: Message) -> bool:
 
 def tool_fingerprint(tool: Message) -> str:
     """A digest of all that a model or a client is told of a tool."""
-    hints = {name: hint for name, hint in hints_of(tool).items() if name in FINGERPRINTED_HINTS}
+    hints = {name: hint for name, hint in tool_hints(tool).items() if name in FINGERPRINTED_HINTS}
     inputs = [tool.get("description"), tool.get("inputSchema"), tool.get("annotations") and hints]
     return digest(inputs, 8) + digest([tool.get("title"), tool.get("outputSchema")], 8)
 
 
-def python_text(text: str) -> str:
-    """As source, in which whatever a server has put in it can only be text."""
+def python_literal(text: str) -> str:
+    """A string literal, so that no name that a server chooses can become code."""
     return json.dumps(text) if text.isascii() else ascii(text)
 
 
 def fingerprint_line(tool: Message) -> str:
-    return f'{python_text(tool["name"])}: "{tool_fingerprint(tool)}",'
+    return f'{python_literal(tool["name"])}: "{tool_fingerprint(tool)}",'
 
 
-def output_of(result: Mapping[str, Any]) -> Output:
+def make_output(result: Mapping[str, Any]) -> Output:
     """A result's text becomes the value, since some clients show a model no text block."""
     content, data = result.get("content", []), result.get("structuredContent")
     text = "\n".join(block["text"] for block in content if block["type"] == "text")

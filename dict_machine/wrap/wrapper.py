@@ -35,7 +35,7 @@ from dict_machine.values import State
 from dict_machine.wrap.commands import WRAPPER_COMMANDS
 from dict_machine.wrap.connection import Message
 from dict_machine.wrap.relay import OTHER_READS, Relayed
-from dict_machine.wrap.upstream import LOST_BY_A_BRIDGE, Upstream, hints_of
+from dict_machine.wrap.upstream import LOST_BY_A_BRIDGE, Upstream, tool_hints
 from ledger import START, Ledger, digest, from_now
 
 MAX_REMEMBERED = 20_000  # digests of looks, and failures of each tool
@@ -126,7 +126,7 @@ class Wrapper(Machine):
             relayed, is_write = RELAYED.get(None), self.kinds[name] != "read"
             if relayed is None:
                 raise refusal("unavailable", "A Wrapper has an upstream only under `serve`.")
-            self.upstream.check_callable(name, is_write, relayed.arrived)  # Time has passed.
+            self.upstream.check_callable(name, is_write, relayed.arrived)  # It may have changed.
             method, params = "tools/call", {"name": name, "arguments": inputs}
             if name in OTHER_READS:
                 method, params = name, inputs
@@ -142,7 +142,7 @@ class Wrapper(Machine):
         return action
 
     def _with_types_checked(self, tool: str, rule: Any) -> Any:
-        """An upstream may take "true" for true, where a rule would not."""
+        """Check the inputs' types first: an upstream may take "true" for true, unlike a rule."""
         if not is_function_of(2, rule) or is_async(rule):
             return rule
 
@@ -168,14 +168,15 @@ class Wrapper(Machine):
         for entry in ledger.pending(kinds=["intent", "contradiction"]):
             if entry["action"] == action and load(self, ledger, entry["session"]).doubt:
                 return f"Another call of this tool, seq {entry['seq']}, is in doubt."
-        is_idempotent = hints_of(self._tools.get(action, {})).get("idempotentHint") is True
+        is_idempotent = tool_hints(self._tools.get(action, {})).get("idempotentHint") is True
         failure = None if is_idempotent else self._recent_failure(ledger, action, inputs)
         if failure and not self._has_written_since(ledger, failure):
             return f"This same call failed at seq {failure}, but may have acted."
         return None
 
     def _recent_failure(self, ledger: Ledger, action: str, inputs: Message) -> int | None:
-        """The seq of the upstream's last error for this very call. A writer reads only the news."""
+        """The seq of the upstream's last error for this very call, if it is recent."""
+        # The memo keeps what was found, so each call reads only the entries since the last one.
         read_up_to, failures = ledger.memo("failures").get(action, (0, {}))
         earliest = from_now(-FAILURE_LIFETIME)
         newer = ledger.matching("action", action, read_up_to, newest=True)
@@ -202,13 +203,13 @@ class Wrapper(Machine):
         params = look_params(read, shared, inputs)
         with self._remembering:
             lock = self._locks.setdefault(digest(params), threading.Lock())
-        held.enter_context(lock)  # Or two callers could each replace the version that both saw.
+        held.enter_context(lock)  # Without it, two callers could both replace the version seen.
         call = f"Call {read} with exactly {json.dumps(params['arguments'], ensure_ascii=False)}"
         if digest([relayed.viewer, params]) not in self._looks:
             raise refusal("look_first", f"Look before you use {write}. {call}, and then try again.")
         self.upstream.check_callable(read, False, relayed.arrived)
         answer = self.upstream.ask("tools/call", params, cancelled=relayed.cancelled)
-        if digest([relayed.viewer, params, seen_in(answer)]) not in self._looks:
+        if digest([relayed.viewer, params, visible_part(answer)]) not in self._looks:
             why = "You have not seen all of this as it is now"
             raise refusal("look_first", f"{why}. {call}, and then try again.")
 
@@ -218,7 +219,7 @@ class Wrapper(Machine):
             if answer.get("error", {}).get("code") in LOST_BY_A_BRIDGE:
                 return
             look = [relayed.viewer, look_params(read, shared, inputs)]
-            for key in digest(look), digest([*look, seen_in(answer)]):
+            for key in digest(look), digest([*look, visible_part(answer)]):
                 with self._remembering:
                     remember(self._looks, key, None, MAX_REMEMBERED)
 
@@ -227,6 +228,6 @@ def look_params(read: str, shared: Sequence[str], inputs: Message) -> Message:
     return {"name": read, "arguments": {name: inputs[name] for name in shared if name in inputs}}
 
 
-def seen_in(answer: Message) -> Message:
+def visible_part(answer: Message) -> Message:
     """What a model is shown of an answer. `_meta` may differ each time."""
     return dict(answer.get("error") or answer["result"], _meta=None)

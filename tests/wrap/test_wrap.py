@@ -15,7 +15,7 @@ from upstreams import RawClient, edit, mock_server, notes, relayed, tool, wrap
 
 from dict_machine import MachineError, Wrapper
 from dict_machine.wrap.new_file import gate_name
-from dict_machine.wrap.upstream import Upstream, python_text
+from dict_machine.wrap.upstream import Upstream, python_literal
 
 slow = pytest.mark.slow
 SHOP = [
@@ -72,6 +72,18 @@ def test_the_entry_works_from_any_folder_and_the_file_holds_no_word_of_it(file, 
 
 
 @slow
+@pytest.mark.skipif(sys.platform == "win32", reason="a program needs an extension there")
+def test_the_entry_names_the_program_that_serve_would_start(file, tmp_path):
+    wrap(file, mock_server(tmp_path, SHOP))
+    (tmp_path / "staging").mkdir()
+    for folder in tmp_path, tmp_path / "staging":
+        (folder / "server").touch(0o700)
+    done = command(file, "config", "--cwd", "staging", "--", "./server", cwd=tmp_path)
+    [entry] = json.loads(done.stdout)["mcpServers"].values()
+    assert (tmp_path / "staging/server").samefile(entry["args"][-1])
+
+
+@slow
 def test_any_name_of_a_tool_or_an_input_stays_as_it_is(file, home, tmp_path):
     words = '"""\nraise SystemExit(9)\n {name} \x1b[2J \u202e \0 \\N \U0001f375 \\'
     names = ["import", "step", "get_session", "a.b", "2fa", "café", "put-item", "put_item", words]
@@ -89,7 +101,7 @@ def test_any_name_of_a_tool_or_an_input_stays_as_it_is(file, home, tmp_path):
 
 @given(st.text() | st.text("\"'\\\n x", max_size=200))
 def test_any_text_comes_back_from_its_source(words):
-    assert eval(python_text(words)) == words
+    assert eval(python_literal(words)) == words
 
 
 def test_an_empty_cursor_is_a_cursor(tmp_path):
