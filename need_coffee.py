@@ -1484,7 +1484,8 @@ FLAGS = {
     "--keep-text": "store masked excerpts of calls and results",
     "--ignore": "leave out the tools that match a glob, such as 'mcp__lab__*'",
 }
-SUBAGENTS = "agent_id = :agent_id AND run_id BETWEEN :run_id || '/' AND :run_id || '0'"  # RUN/*
+# A subagent's run_id starts with its parent's and a "/". The next character after "/" is "0".
+SUBAGENTS = "agent_id = :agent_id AND run_id >= :run_id || '/' AND run_id < :run_id || '0'"
 
 
 class Client:

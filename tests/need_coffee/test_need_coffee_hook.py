@@ -188,6 +188,13 @@ def test_a_subagent_is_a_run_of_its_own():
     assert asked("claude-code", "make", agent_id="a1") is None
 
 
+def test_a_conversation_whose_id_extends_another_is_not_its_subagent():
+    block("claude-code", session_id="talk0")
+    assert ran("claude-code", "ls", "src") is None
+    send("claude-code", "UserPromptSubmit")
+    assert denial("claude-code", asked("claude-code", "make", session_id="talk0"))
+
+
 @pytest.mark.parametrize("client", ["claude-code", "codex"])
 def test_a_blocked_subagents_parent_is_told_once(client):
     block(client, agent_id="a1")
