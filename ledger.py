@@ -452,9 +452,13 @@ def row_links(rows: Iterable[Row], key: bytes | None) -> Iterator[Link]:
 
 
 def refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(dict(pairs)) < len(pairs):
-        raise ValueError("Readers disagree on which of two values counts.")
-    return dict(pairs)
+    """A hook for a JSON decoder. Readers disagree on which of two values for one key counts."""
+    unique = {}
+    for key, value in pairs:
+        if key in unique:
+            raise ValueError(f"two keys of one dict are both {key!r:.60} as text. Use text keys")
+        unique[key] = value
+    return unique
 
 
 def line_link(number: int, line: str, key: bytes | None) -> Link:
@@ -475,9 +479,9 @@ def file_links(path: Path, key: bytes | None) -> Iterator[Link]:
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.peek(4)[:4])  # PowerShell's `>` writes UTF-16.
         with io.TextIOWrapper(file, encoding, errors="replace") as text:
-            lines = iter(partial(text.readline, MAX_ENTRY_BYTES + 100), "")
-            for number, line in enumerate(lines, 1):
-                if len(line) == MAX_ENTRY_BYTES + 100:
+            longest = MAX_ENTRY_BYTES + 100  # A line also holds the entry's hash.
+            for number, line in enumerate(iter(partial(text.readline, longest), ""), 1):
+                if len(line) == longest:
                     yield number, {}, "", "too_long"
                     return
                 if line := line.strip(" \t\n"):
@@ -1207,8 +1211,9 @@ class Ledger:
     def update_watermark(self) -> None:
         """Notice if the newest entry that was seen has gone, and remember today's."""
         mark, seen = self.watermark, self.watermark.tip
-        query = "SELECT seq, CAST(hash AS TEXT) FROM entries WHERE seq IN (?, ({}))"
-        found = self._query(query.format("SELECT max(seq) FROM entries"), seen and seen[0])
+        newest = "SELECT max(seq) FROM entries"
+        query = f"SELECT seq, CAST(hash AS TEXT) FROM entries WHERE seq IN (?, ({newest}))"
+        found = self._query(query, seen and seen[0])
         if seen and seen not in found:
             mark.lost_seq = mark.lost_seq or seen[0]
         mark.tip = max(found, default=None)
@@ -1571,17 +1576,16 @@ def say_json(value: object) -> None:
 
 def with_progress(items: Iterable[Any], label: str) -> Iterable[Any]:
     """The same items, counted on stderr if a person is watching it."""
-
-    def counted() -> Iterator[Any]:
-        try:
-            for count, item in enumerate(items):
-                if count % 1000 == 0:
-                    print(f"\r{label} {count:,}", end="", file=sys.stderr, flush=True)
-                yield item
-        finally:
-            print("\r" + " " * (len(label) + 15), end="\r", file=sys.stderr, flush=True)
-
-    return counted() if sys.stderr.isatty() else items
+    if not sys.stderr.isatty():
+        yield from items
+        return
+    try:
+        for count, item in enumerate(items):
+            if count % 1000 == 0:
+                print(f"\r{label} {count:,}", end="", file=sys.stderr, flush=True)
+            yield item
+    finally:
+        print("\r" + " " * (len(label) + 15), end="\r", file=sys.stderr, flush=True)
 
 
 # ---- The command line ---------------------------------------------------------------------------
@@ -1657,14 +1661,12 @@ def say_intact(result: dict[str, Any], anchors: list[str]) -> None:
             changes = ", ".join(name for name in new if new[name] != old.get(name))
             span = f"seq {version['first_seq']} to {version['last_seq']}"
             say(f"  {version['workflow']}  {span}" + (f"  changed: {changes}" if changes else ""))
-    rewrite = (
-        "a rewrite by someone who has the key" if result["keyed"] else "a rewrite of the chain"
-    )
+    rewrite = "by someone who has the key" if result["keyed"] else "of the chain"
     if anchors:
         newest = max(map(parse_receipt, anchors))[0]
-        say(f"Not checked: a cut tail, or {rewrite}, after seq {newest}.")
+        say(f"Not checked: a cut tail, or a rewrite {rewrite}, after seq {newest}.")
     else:
-        say(f"Not checked: a cut tail, or {rewrite}; --anchor RECEIPT catches both.")
+        say(f"Not checked: a cut tail, or a rewrite {rewrite}; --anchor RECEIPT catches both.")
     if result["workflows"] and (count := result["unchecked_steps"]):
         say(f"Steps that name no workflow, and so were held to no graph: {count:,}.")
 

@@ -4,6 +4,7 @@ import contextvars
 import os
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from copy import deepcopy
 from functools import cache, partial
@@ -53,7 +54,7 @@ class Runner:
 
     def __init__(self, ledger: Ledger, record_late: Callable[[Call, Outcome], None]) -> None:
         self.lock, self.record_late = RunningLock(ledger), record_late
-        self.unawaited: tuple[Call, Any] | None = None  # A call, and the Future of its action.
+        self.unawaited: tuple[Call, Future[Outcome]] | None = None
 
     def run(self, call: Call, state: State) -> Outcome:
         """A slow action has a thread of its own, so that its caller can stop waiting."""
@@ -63,9 +64,10 @@ class Runner:
         action = in_background(partial(perform, call, state))
         self.unawaited = call, action
         try:
-            outcome: Outcome = action.result(None if timeout is None else timeout.total_seconds())
+            outcome = action.result(None if timeout is None else timeout.total_seconds())
         except TimeoutError:
-            return ran_out_of_time(call)
+            message = f"'{call.action}' has not ended after {timeout}. It is still at work."
+            return Outcome({}, action_error(message, "TimeoutError"), overdue=True)
         self.unawaited = None
         return outcome
 
@@ -76,7 +78,7 @@ class Runner:
         else:
             self.lock.release()
 
-    def _finish_late(self, call: Call, action: Any) -> None:
+    def _finish_late(self, call: Call, action: Future[Outcome]) -> None:
         try:
             if action.exception() is None:
                 self.record_late(call, action.result())
@@ -141,10 +143,8 @@ def tries_to_record(call: Call, outcome: Outcome) -> Iterator[Outcome]:
     """The outcome a few times over, and then as text, in case it is too large for an entry."""
     yield from [outcome] * RECORD_TRIES
     if not outcome.refused:
-        refused = action_error(
-            f"What '{call.action}' returned could not be recorded.", "LedgerError"
-        )
-        yield Outcome({}, refused, returned=returned_text(outcome))
+        message = f"What '{call.action}' returned could not be recorded."
+        yield Outcome({}, action_error(message, "LedgerError"), returned=returned_text(outcome))
 
 
 def has_acted(call: Call, outcome: Outcome) -> bool | None:
@@ -157,20 +157,11 @@ def has_acted(call: Call, outcome: Outcome) -> bool | None:
     return None
 
 
-def ran_out_of_time(call: Call) -> Outcome:
-    message = f"'{call.action}' has not ended after {call.session.machine.timeout}."
-    return Outcome(
-        {}, action_error(f"{message} It is still at work.", "TimeoutError"), overdue=True
-    )
-
-
 # ---- Threads -------------------------------------------------------------------------------------
 
 
-def in_background(work: Callable[[], Outcome]) -> Any:
-    """Start some work, and return its Future. The thread will not keep the process alive."""
-    from concurrent.futures import Future  # Commands that take no step can do without it.
-
+def in_background(work: Callable[[], Outcome]) -> Future[Outcome]:
+    """Start some work on a thread which, unlike a pool's, will not keep the process alive."""
     future: Future[Outcome] = Future()
     context = contextvars.copy_context()
 

@@ -157,9 +157,8 @@ class Caller:
         if not (attempt.idempotency_key and attempt.key_hash):
             return
         in_clear = self.ledger.matching("idempotency_key", attempt.idempotency_key)  # Formats 1-3.
-        for entry in map(
-            trusted, chain(in_clear, self.ledger.matching("key_hash", attempt.key_hash))
-        ):
+        hashed = self.ledger.matching("key_hash", attempt.key_hash)
+        for entry in map(trusted, chain(in_clear, hashed)):
             if not entry["session"]:
                 continue
             session = load(self.machine, self.ledger, entry["session"])

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
 from itertools import islice
+from traceback import format_exception, walk_tb
 from typing import Any
 
 from dict_machine.text import shorten
@@ -83,8 +84,6 @@ def is_authors_file(file: str) -> bool:
 
 def place_of(error: BaseException) -> str:
     """The file and line to look at: the deepest one that is the author's, and not a library's."""
-    from traceback import walk_tb
-
     places = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
     not_ours = [place for place in places if "dict_machine" not in place[0]]
     own = [place for place in places if is_authors_file(place[0])]
@@ -94,8 +93,6 @@ def place_of(error: BaseException) -> str:
 
 def crash(culprit: str, error: BaseException) -> Refusal:
     """An exception's text may quote a password or a key, so only stderr gets it."""
-    from traceback import format_exception
-
     frames = error.__traceback__
     while frames and frames.tb_next and "dict_machine" in frames.tb_frame.f_code.co_filename:
         frames = frames.tb_next  # A student should see their own line, and not ours.
@@ -107,13 +104,12 @@ def crash(culprit: str, error: BaseException) -> Refusal:
 
 @contextmanager
 def catch_user_errors(
-    culprit: str, inputs: Collection[str] = (), passes: tuple[type[Exception], ...] = ()
+    culprit: str, inputs: Collection[str] = (), passes: tuple[type[BaseException], ...] = ()
 ) -> Iterator[None]:
-    """Run something that an agent's author wrote. Whatever it raises comes out as a Refusal."""
+    """Run something that an agent's author wrote. All but what `passes` becomes a Refusal."""
+    passes += KeyboardInterrupt, Cancelled, GateRefusal
     try:
         yield
-    except (KeyboardInterrupt, Cancelled, GateRefusal):
-        raise
     except passes:
         raise
     except Refusal as refused:

@@ -189,7 +189,7 @@ class Gate:
         def reset(named: Session) -> Reply:
             checked_inputs({"session": NAME_INPUT}, unknown)
             held = self.caller.held_sessions()
-            left = [named] if named.session_id else held[-1:]
+            left = held[-1] if held and not named.session_id else named
             self.caller.sessions.let_go(self.caller.resolve_session_id(attempt))
             return warn_of_open_session(self.begin("reset_session", {}), left)
 

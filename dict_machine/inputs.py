@@ -157,10 +157,8 @@ def has_type(value: Any, kind: str) -> bool:
         return True
     if isinstance(value, bool):  # To Python it is a number too.
         return kind == "boolean"
-    if isinstance(value, float):
-        return (
-            math.isfinite(value) if kind == "number" else kind == "integer" and value.is_integer()
-        )
+    if isinstance(value, float) and kind in ("number", "integer"):
+        return math.isfinite(value) if kind == "number" else value.is_integer()
     return isinstance(value, JSON_TYPES[kind][0])
 
 
@@ -185,15 +183,12 @@ def bounds_text(schema: Schema) -> str:
 
 def is_within_bounds(schema: Schema, kind: str, value: Any) -> bool:
     low, high = bound_names(kind)
-    if kind != "number":
-        return bool(schema.get(low, 0) <= len(value) <= schema.get(high, math.inf))
-    above, below = (
-        schema.get("exclusiveMinimum", -math.inf),
-        schema.get("exclusiveMaximum", math.inf),
-    )
-    return bool(
-        above < value < below and schema.get(low, value) <= value <= schema.get(high, value)
-    )
+    size = value if kind == "number" else len(value)
+    above = schema.get("exclusiveMinimum", -math.inf)
+    below = schema.get("exclusiveMaximum", math.inf)
+    if kind == "number" and not above < value < below:
+        return False
+    return bool(schema.get(low, size) <= size <= schema.get(high, size))
 
 
 def field_schema(schema: Schema, key: str) -> Schema | None:

@@ -156,9 +156,6 @@ class Machine:
         """Today's name for an action that an entry names."""
         return self.renamed.get(action) or action
 
-    def names_ever(self, action: str) -> list[str]:
-        return [action, *(old for old, new in self.renamed.items() if new == action)]
-
     def setting(self, suffix: str) -> str:
         """The name of one of this agent's environment variables, such as COFFEE_AGENT_HOME."""
         return f"{self.name.upper().replace('-', '_')}_{suffix}"
@@ -225,6 +222,7 @@ def definition_of(machine: Machine) -> dict[str, Any]:
     for file in files:
         linecache.checkcache(file)
     source = "".join(sorted("".join(linecache.getlines(file)) for file in files))
+    lifetimes = machine.timeout, machine.approval_lifetime, machine.key_lifetime
     return {
         "name": machine.name,
         "format": FORMAT_VERSION,  # The same source may give other `once` marks in a new format.
@@ -235,11 +233,7 @@ def definition_of(machine: Machine) -> dict[str, Any]:
         "kinds": dict(machine.kinds),
         "once": {action: once_name(rule) for action, rule in machine.once.items()},
         "renamed": dict(machine.renamed),
-        "lifetimes": [
-            str(machine.timeout),
-            str(machine.approval_lifetime),
-            str(machine.key_lifetime),
-        ],
+        "lifetimes": list(map(str, lifetimes)),
         "approvals": {a: rule is True or rule.__name__ for a, rule in machine.approvals.items()},
         "source": "sha256:" + hashlib.sha256(source.encode()).hexdigest(),
     }

@@ -140,7 +140,7 @@ def versions_in(ledger: Ledger) -> list[dict[str, Any]]:
 def names_in_store(machine: Machine, ledger: Ledger, action: str) -> list[str]:
     """Every name that an action has had in the store. Some may be a later version's."""
     renames = [pair for v in versions_in(ledger) for pair in v.get("renamed", {}).items()]
-    names = machine.names_ever(action)
+    names = [action, *(old for old, new in machine.renamed.items() if new == action)]
     for name in names:  # The list grows as we go.
         linked = {other for pair in renames if name in pair for other in pair if other}
         names += sorted(linked - {*names, *machine.actions, *machine.renamed})
@@ -215,9 +215,8 @@ def mark_older_entries(machine: Machine, ledger: Ledger, action: str) -> None:
     for entry, state in states_before(machine, ledger, unmarked_entries(machine, ledger, action)):
         value = None
         with suppress(Refusal):  # A function may not fit so old a state.
-            value = once_value(
-                rule, as_state(state), inputs_today(machine, action, entry["inputs"])
-            )
+            inputs = inputs_today(machine, action, entry["inputs"])
+            value = once_value(rule, as_state(state), inputs)
         if value is None and "once" in entry:  # What it was marked for may have had another name.
             value = once_value(entry["once"][: -MARK_DIGITS - 1], state, entry["inputs"])
         mark = mark_of(once_name(rule), action, value)

@@ -70,10 +70,8 @@ def items_in(ledger: Ledger, session: Session) -> Iterator[Item]:
 def pending_items(machine: Machine, ledger: Ledger) -> Iterator[Item]:
     """Every open item, the oldest first. It reads only the sessions that may have one."""
     lasting = {d.request["seq"]: d for d in lasting_approvals(machine, ledger)}
-    entries = [
-        *ledger.pending(earliest_live_request(machine)),
-        *(d.request for d in lasting.values()),
-    ]
+    entries = list(ledger.pending(earliest_live_request(machine)))
+    entries += [decision.request for decision in lasting.values()]
     for session_id in dict.fromkeys(entry["session"] for entry in entries):
         history = ledger.history(session_id)
         if not history:
@@ -82,9 +80,8 @@ def pending_items(machine: Machine, ledger: Ledger) -> Iterator[Item]:
         if session.damaged:
             warn(f"Session {session_id} is damaged, and may wait or be in doubt. Run verify.")
         else:
-            yield from (
-                item for item in items_in(ledger, session) if item.entry["seq"] not in lasting
-            )
+            items = items_in(ledger, session)
+            yield from (item for item in items if item.entry["seq"] not in lasting)
         for request, answer in lasting.values():
             if request["session"] == session_id:
                 yield Item("lasting", session, request, answer)

@@ -195,24 +195,22 @@ def answered_again(caller: Caller, session: Session, seq: int) -> Reply:
     return accepted(caller, session_of(session.machine, until_then)) | now
 
 
-def warn_of_open_session(reply: Reply, left: list[Session]) -> Reply:
-    """What a model must know of the session that it has just left for a new one."""
-    for old in left:
-        effect = old.running or old.doubt
-        if effect:
-            warning = f"""'{effect["action"]}' may have acted in session "{old.session_id}"."""
-            warning += " Do not do it again here."
-        elif old.topic and old.status == "open":
-            warning = (
-                f"This new session is not about {brief(old.topic)}, and nothing in it counts for"
-                f' that. That work is still open in session "{old.session_id}": go on there or, to'
-                " start it again, call fork_at with that session and the first seq that"
-                " get_session shows for it."
-            )
-        else:
-            continue
-        reply["next_hint"] = f"{warning} Otherwise: {reply['next_hint']}"
-    return reply
+def warn_of_open_session(reply: Reply, old: Session) -> Reply:
+    """Add what a model must know of the session that it has just left for a new one."""
+    effect = old.running or old.doubt
+    if effect:
+        warning = f"""'{effect["action"]}' may have acted in session "{old.session_id}"."""
+        warning += " Do not do it again here."
+    elif old.topic and old.status == "open":
+        warning = (
+            f"This new session is not about {brief(old.topic)}, and nothing in it counts for that."
+            f' That work is still open in session "{old.session_id}": go on there or, to start it'
+            " again, call fork_at with that session and the first seq that get_session shows for"
+            " it."
+        )
+    else:
+        return reply
+    return reply | {"next_hint": f"{warning} Otherwise: {reply['next_hint']}"}
 
 
 # ---- When the ledger fails -----------------------------------------------------------------------

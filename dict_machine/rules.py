@@ -24,13 +24,15 @@ from ledger import START, Entry, Ledger, digest
 def check_step(ledger: Ledger, session: Session, attempt: Attempt) -> Call:
     """The call, if its session is at rest, and the edge, guard, inputs and `once` allow it."""
     machine = session.machine
-    if attempt.action in machine.free_reads:
-        return check_free_read(session, attempt)
-    repeat = repeat_of_doubt(session, attempt)
-    if repeat:
+    if attempt.action in machine.free_reads:  # It may be taken wherever the session stands.
+        if session.erased:
+            raise refusal("invalid_transition", "This session has been erased.")
+        action = str(attempt.action)
+    elif repeat := repeat_of_doubt(session, attempt):
         return repeat
-    check_at_rest(session)
-    action = check_edge(session, attempt.action)
+    else:
+        check_at_rest(session)
+        action = check_edge(session, attempt.action)
     inputs = check_inputs(machine, action, attempt)
     return Call(
         session,
@@ -41,15 +43,6 @@ def check_step(ledger: Ledger, session: Session, attempt: Attempt) -> Call:
         once=check_once(ledger, session, action, inputs),
         effect_key=effect_key_of(session, action, inputs),
     )
-
-
-def check_free_read(session: Session, attempt: Attempt) -> Call:
-    """A read that is not in the graph may be taken wherever the session stands."""
-    if session.erased:
-        raise refusal("invalid_transition", "This session has been erased.")
-    action = str(attempt.action)
-    inputs = check_inputs(session.machine, action, attempt)
-    return Call(session, action, inputs, "read", effect_key=effect_key_of(session, action, inputs))
 
 
 def effect_key_of(session: Session, action: str, inputs: dict[str, object]) -> str | None:

@@ -62,9 +62,8 @@ def phase_text(entry: Entry) -> str:
         fate = "happened" if entry["kind"] == "step" or "happened" in entry else "did not happen"
         return f"settled by {by}: seq {entry.get('intent')} {fate}"
     again = f", as a repeat of seq {entry['intent']}" if "intent" in entry else ""
-    until = (
-        f", for any inputs until {entry['covers_until']!s:.19}Z" if "covers_until" in entry else ""
-    )
+    end = entry.get("covers_until")
+    until = f", for any inputs until {end!s:.19}Z" if end else ""
     return {
         "request": f"approval requested by {by}",
         "approval": f"request {entry.get('approval')} approved by {by}{until}",

@@ -5,22 +5,12 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from ledger import PLAIN_JSON, sorted_json
+from ledger import refuse_repeated_keys, sorted_json
 
 State = dict[str, Any]
 
 MAX_INTEGER = 2**53 - 1  # beyond this, JavaScript clients round
 MAX_STATE_DEPTH = 50  # levels of nesting
-
-
-def refuse_merged_keys(pairs: list[tuple[str, Any]]) -> State:
-    """JSON's keys are text, so 7 and "7" would become one key, and lose a value."""
-    merged: State = {}
-    for key, value in pairs:
-        if key in merged:
-            raise ValueError(f"two keys of one dict are both {key!r:.60} as text. Use text keys")
-        merged[key] = value
-    return merged
 
 
 def digits_if_large(digits: str) -> int | str:
@@ -31,12 +21,6 @@ def digits_if_large(digits: str) -> int | str:
 def int_if_whole(digits: str) -> int | float:
     number = float(digits)
     return int(number) if number.is_integer() else number
-
-
-STRICT_ENCODER = json.JSONEncoder(allow_nan=False, ensure_ascii=False)
-STRICT_DECODER = json.JSONDecoder(object_pairs_hook=refuse_merged_keys)
-CLIENT_DECODER = json.JSONDecoder(parse_int=digits_if_large)
-WHOLE_NUMBER_DECODER = json.JSONDecoder(parse_float=int_if_whole)
 
 
 def levels_of(value: object) -> Iterator[list[Any]]:
@@ -52,28 +36,27 @@ def as_state(value: object) -> State:
     if not isinstance(value, dict):
         got = type(value).__name__
         raise TypeError(f"expected a dict of what changed ({{}} for nothing), got a {got}")
-    text = STRICT_ENCODER.encode(value)
+    text = json.dumps(value, allow_nan=False, ensure_ascii=False)
     text.encode()  # This refuses a lone surrogate, which no client could be sent.
-    state: State = STRICT_DECODER.raw_decode(text)[0]
+    state: State = json.loads(text, object_pairs_hook=refuse_repeated_keys)  # such as 7 and "7"
     if any(islice(levels_of(state), MAX_STATE_DEPTH, None)):
         raise ValueError(f"the state may be nested at most {MAX_STATE_DEPTH} deep")
     return state
 
 
 def copy_of(state: State) -> State:
-    copy: State = PLAIN_JSON.raw_decode(sorted_json(state))[0]
+    copy: State = json.loads(sorted_json(state))
     return copy
 
 
 def for_a_client(value: Any, sort_keys: bool = False) -> Any:
     """A copy in which a number that JavaScript would round, such as a 64-bit id, is text."""
-    text = sorted_json(value) if sort_keys else json.dumps(value)
-    return CLIENT_DECODER.raw_decode(text)[0]
+    return json.loads(json.dumps(value, sort_keys=sort_keys), parse_int=digits_if_large)
 
 
 def normalize_numbers(value: object) -> Any:
     """A copy with 1 for 1.0, since JSON has only one kind of number."""
-    return WHOLE_NUMBER_DECODER.raw_decode(sorted_json(value))[0]
+    return json.loads(sorted_json(value), parse_float=int_if_whole)
 
 
 def same_json(one: object, other: object) -> bool:

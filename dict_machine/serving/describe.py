@@ -8,15 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from dict_machine.gate import Gate
-from dict_machine.inputs import Schema, bounds_text, required_inputs
+from dict_machine.inputs import Schema, bounds_text, json_schema_in, required_inputs
 from dict_machine.machine import EFFECT_KINDS, STANDING_KINDS, Machine, Reply, once_name
-from dict_machine.schemas import (
-    OWN_KEYWORDS,
-    for_any_client,
-    input_schemas,
-    properties_of,
-    shown_schema,
-)
+from dict_machine.schemas import for_any_client, input_schemas, properties_of, shown_schema
 from dict_machine.text import mermaid_text
 from ledger import START
 
@@ -232,15 +226,11 @@ def action_text(machine: Machine, action: str) -> str:
 
 
 def tool_schema(schema: Schema) -> Schema:
-    """An input's schema, less what clients reject: a null default, or choices that are not text."""
-    if "json" in schema:
-        return for_any_client(schema["json"]) | {"description": input_text(schema)}
-    kept = {name: value for name, value in schema.items() if name not in (*OWN_KEYWORDS, "default")}
-    if schema["type"] != "string":
-        kept.pop("enum", None)
-    if "items" in schema:
-        kept["items"] = tool_schema(schema["items"])
-    return kept | {"description": input_text(schema)}
+    """An input's schema for the list of tools. Its description says all of it again, in words."""
+    shown = for_any_client(json_schema_in(schema))
+    if "json" not in schema:
+        shown.pop("default", None)
+    return shown | {"description": input_text(schema)}
 
 
 def tool_entry(

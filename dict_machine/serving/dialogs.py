@@ -2,23 +2,17 @@
 
 import unicodedata
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from dict_machine.text import exact_pairs, inputs_as_sent, question_lines, request_notes
 from dict_machine.values import State
 from ledger import Entry
 
-
-class Dialog(NamedTuple):
-    """How a client puts a question to its user."""
-
-    lines: int | None = None  # How many it shows in a small window, if it cuts off the rest.
-    # True if the client may decline by itself, so that a decline is not a person's rejection.
-    auto_declines: bool = False
-
-
-DIALOGS = {"claude-code": Dialog(lines=4), "codex-mcp-client": Dialog(13, auto_declines=True)}
+# These clients show a question in a small window of so many lines, and cut off the rest.
+DIALOG_LINES = {"claude-code": 4, "codex-mcp-client": 13}
 DIALOG_COLUMNS = 74
+# These clients may decline by themselves, so that a decline is not a person's rejection.
+AUTO_DECLINERS = {"codex-mcp-client"}
 # Codex can accept a form with no field by itself, and with no default a stray Enter approves.
 APPROVAL_FORM = {
     "type": "object",
@@ -47,7 +41,7 @@ def folded(line: str) -> list[str]:
 
 def question_for(client: str, request: Entry, state: State) -> str | None:
     """What to ask in this client; or None if it could not show all of it, and so must not ask."""
-    if (room := DIALOGS.get(client, Dialog()).lines) is None:
+    if (room := DIALOG_LINES.get(client)) is None:
         return "\n".join([f"Approve request {request['seq']}?", *question_lines(request, state)])
     call = f"Approve {request['action']}({', '.join(exact_pairs(inputs_as_sent(request)))})?"
     lines = [call, f"State: {', '.join(exact_pairs(state))}"] if state else [call]
@@ -61,6 +55,6 @@ def classify_answer(client: str, action: str, form: Mapping[str, Any] | None) ->
     if action == "accept":
         approves = (form or {}).get("approve")
         return approves if isinstance(approves, bool) else None
-    if action == "decline" and not DIALOGS.get(client, Dialog()).auto_declines:
+    if action == "decline" and client not in AUTO_DECLINERS:
         return False
     return None

@@ -9,6 +9,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
 from threading import Event
@@ -95,8 +96,6 @@ class Handlers(ABC):
     sends_progress = True  # If not, HTTP answers in plain JSON, which is quicker than a stream.
 
     def __init__(self, agent: Agent, ledger: Ledger, settings: Settings, workers: Workers) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
         self.agent, self.machine, self.settings = agent, agent.machine, settings
         self.ledger, self.workers = SharedLedger(ledger), workers
         self.notices = Notices(self.machine, ledger, settings.on_wait)

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -63,8 +64,6 @@ class Notices:
     """
 
     def __init__(self, machine: Machine, ledger: Ledger, command: Sequence[str]) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
         self.machine, self.ledger, self.command = machine, ledger, command
         self.folder = ledger.path.with_name("told") / digest(command, 8)
         self.due_at: dict[str, float] = {}  # By an entry's hash. One that is not here is due.

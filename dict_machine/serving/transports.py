@@ -9,19 +9,17 @@ import os
 import re
 import signal
 import sys
-import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar
+from threading import Event, Lock, Thread
+from typing import IO, Any, NamedTuple, TypeVar
 
 from dict_machine.serving.tokens import Tokens, with_tokens
 from ledger import warn
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
 
 Result = TypeVar("Result")
 
@@ -38,8 +36,6 @@ class Workers:
     """Over HTTP, each call has a thread. On stdio, all but slow calls queue for the main one."""
 
     def __init__(self, in_order: bool) -> None:
-        from concurrent.futures import ThreadPoolExecutor  # Other commands can do without it.
-
         self.in_order = in_order
         self.pool = ThreadPoolExecutor(MAX_WORKERS)
         self.main_queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
@@ -49,12 +45,8 @@ class Workers:
             if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # As nohup sets it.
                 signal.signal(getattr(signal, name), self.on_signal)
 
-    def submit(
-        self, work: Callable[[], Result], begun: threading.Event | None = None
-    ) -> "Future[Result]":
+    def submit(self, work: Callable[[], Result], begun: Event | None = None) -> Future[Result]:
         """Start some work, and return its Future. Slow work sets `begun` to let the next go on."""
-        from concurrent.futures import Future
-
         if not self.in_order:
             return self.pool.submit(work)
         future: Future[Result] = Future()
@@ -68,7 +60,7 @@ class Workers:
             except BaseException as error:  # As it is, a KeyboardInterrupt would end the loop.
                 future.set_exception(error if isinstance(error, Exception) else RuntimeError(error))
 
-        def hand_over(begun: threading.Event) -> None:
+        def hand_over(begun: Event) -> None:
             try:
                 self.pool.submit(job).add_done_callback(lambda _: begun.set())
                 begun.wait()
@@ -100,7 +92,7 @@ class Workers:
             time.sleep(0.1)  # The last reply is on its way to the wire.
             os.kill(os.getpid(), number)
 
-        threading.Thread(target=stop).start()
+        Thread(target=stop).start()
 
     def close(self) -> None:
         self.pool.shutdown()
@@ -149,7 +141,7 @@ class Pipes:
     """The client's two pipes, as the SDK wants them, with every unreadable line answered."""
 
     def __init__(self, workers: Workers) -> None:
-        self.workers, self.sending = workers, threading.Lock()
+        self.workers, self.sending = workers, Lock()
         self.input: IO[bytes] = os.fdopen(os.dup(0), "rb")
         self.output = os.dup(1)
         # What an action or its child process reads or prints must miss the wire.
@@ -188,7 +180,7 @@ class Pipes:
             self.workers.is_stopping = True
             loop.call_soon_threadsafe(arrived.put_nowait, "")
 
-        threading.Thread(target=read, daemon=True).start()
+        Thread(target=read, daemon=True).start()
         while line := await arrived.get():
             yield line
         # At the end of input the SDK drops what is unanswered, so let that get its answer first.
@@ -222,7 +214,7 @@ def serve_stdio(server: Any, workers: Workers) -> None:
 
     # An agent's code keeps the main thread, to which its own connections may be tied.
     with redirect_stdout(sys.stderr):
-        threading.Thread(target=event_loop, daemon=True).start()
+        Thread(target=event_loop, daemon=True).start()
         while job := workers.main_queue.get():
             job()
 
@@ -285,7 +277,7 @@ def serve_http(
         config = uvicorn.Config(app, log_level="warning", ws="none", timeout_keep_alive=75)
         web = uvicorn.Server(config)
         # Off the main thread, uvicorn leaves signals to Workers. Itself, it would cut replies off.
-        serving = threading.Thread(target=web.run, args=[[listener]], daemon=True)
+        serving = Thread(target=web.run, args=[[listener]], daemon=True)
         serving.start()
         while serving.is_alive():
             serving.join(0.5)  # On Windows, a wait with no end cannot be interrupted.
