@@ -10,7 +10,8 @@ from functools import lru_cache
 from typing import Any
 
 NAME_KEYS = "name", "displayName", "login", "status", "value"  # What an API calls an object by.
-FROM_HTML = {  # Each stops at the next "<", so a tag that is never closed costs no time.
+# Markup, and the text that replaces it. Each pattern stops at the next "<", so it stays quick.
+FROM_HTML = {
     r"<(style|script)\b[^<>]*>(\s*<!--)?[^<]*": "",
     r"<img\b[^<>]*>": "[image]",
     r'<a\b[^<>]*?href="([^"<>]*)"[^<>]*>': r"(\1) ",
@@ -49,7 +50,7 @@ def shown_value(value: Any) -> Any:
 
 def plain_text(text: str) -> str:
     """The words of a text, without the files pasted into it or, if it is all HTML, the markup."""
-    if "<" not in text and ";base64," not in text:  # As is usual, and quick to see.
+    if "<" not in text and ";base64," not in text:  # Most text is plain already.
         return text
     text = re.sub(r"data:[\w/.+-]{1,100};base64,[\w+/=]+", "[file]", text)
     opening = r"(?i)<(!doctype|html|head|meta|style|body|div|p|span|table|img|br)[\s/>]"
@@ -60,54 +61,54 @@ def plain_text(text: str) -> str:
     return "\n".join(line.rstrip() for line in html.unescape(text).splitlines() if line.strip())
 
 
-def first_of(members: dict[str, Any], *names: str) -> Any:
+def first_value(members: dict[str, Any], *names: str) -> Any:
     return next(filter(None, map(members.get, names)), None)
 
 
-def labels_in(value: Any) -> list[str]:
+def cell_labels(value: Any) -> list[str]:
     """What a person would call a cell's value or, if it is a list, each of its values."""
     value = shown_value(value)
     if isinstance(value, dict):
-        name = first_of(value, *NAME_KEYS, "nodes")
-        return labels_in(name or json.dumps(value, ensure_ascii=False))
+        name = first_value(value, *NAME_KEYS, "nodes")
+        return cell_labels(name or json.dumps(value, ensure_ascii=False))
     if isinstance(value, list):
-        return [label for item in value for label in labels_in(item)]
+        return [label for item in value for label in cell_labels(item)]
     if value is None:
         return []
     return [str(value).strip().encode(errors="replace").decode()]
 
 
-def comments_in(value: Any) -> list[str]:
+def cell_comments(value: Any) -> list[str]:
     """A cell's comments, oldest first. An API's become "time;author;text", as in Jira's CSV."""
     value = shown_value(value)
     if isinstance(value, list):
-        comments = [comment for item in value for comment in comments_in(item)]
+        comments = [comment for item in value for comment in cell_comments(item)]
         if all(re.match(r"\d{4}-.*;", comment) for comment in comments):
             comments.sort(key=lambda comment: comment.partition(";")[0])  # Some APIs reverse them.
         return comments
     if not isinstance(value, dict):
-        return labels_in(value) if isinstance(value, str) and value.strip() else []
-    if inner := first_of(value, "comments", "nodes", "edges", "node"):
-        return comments_in(inner)
-    time = first_of(value, "created", "createdAt", "created_at")
-    author = first_of(value, "author", "user", "author_id")
-    text = first_of(value, "body", "body_text", "text", "content", "message", "comment", "notes")
-    parts = ["".join(labels_in(part)) for part in (time, author, text)]
+        return cell_labels(value) if isinstance(value, str) and value.strip() else []
+    if inner := first_value(value, "comments", "nodes", "edges", "node"):
+        return cell_comments(inner)
+    time = first_value(value, "created", "createdAt", "created_at")
+    author = first_value(value, "author", "user", "author_id")
+    text = first_value(value, "body", "body_text", "text", "content", "message", "comment", "notes")
+    parts = ["".join(cell_labels(part)) for part in (time, author, text)]
     return [";".join(parts)] if text else []
 
 
-def signs_in(value: Any) -> list[str]:
-    """A cell's labels. An object adds "{}", its kind, and each flag, as in "is_closed=True"."""
-    signs = labels_in(value)
+def cell_signs(value: Any) -> list[str]:
+    """A cell's labels. An object also gives "{}", its type and flags such as "is_closed=True"."""
+    signs = cell_labels(value)
     if isinstance(value, dict):
         signs += ["{}", *(f"{name}={flag}" for name, flag in value.items() if type(flag) is bool)]
         for name in "type", "statusCategory", "key":
-            signs += signs_in(value.get(name))
+            signs += cell_signs(value.get(name))
     return signs
 
 
 @lru_cache(maxsize=10_000)
-def day_in(text: str, order: str) -> datetime | None:
+def parse_day(text: str, order: str) -> datetime | None:
     if re.fullmatch(r"\d+\.\d+\.\d+\W*", text):  # Those who write dots put the day first.
         order = "dmy"
     words = re.findall(r"\d+|[^\W\d]{3}(?<!\w{4})", text)[-3:]  # "Monday, 2 March" is "2 Mar".
@@ -132,11 +133,11 @@ def time_in(text: str, order: str) -> datetime | None:
         return time.replace(tzinfo=time.tzinfo or UTC)
     clock = re.search(r"(?i)(\d\d?):(\d\d)(?::(\d\d))?\s*([ap]m)?", text)
     if not clock:
-        return day_in(text, order)
+        return parse_day(text, order)
     hours, minutes, seconds = (int(digits or 0) for digits in clock.groups()[:3])
     if clock[4]:
         hours = hours % 12 + 12 * (clock[4].lower() == "pm")
-    day = day_in(text[: clock.start()], order)
+    day = parse_day(text[: clock.start()], order)
     return day and day + timedelta(hours=hours, minutes=minutes, seconds=seconds)
 
 

@@ -15,7 +15,7 @@ MAX_ROWS_ABOVE_HEADER = 100
 
 
 def numbered_rows(reader: Any, number: int = 0, line: int = 0) -> Iterator[tuple[str, list[str]]]:
-    """Each row, and its place as a spreadsheet and an editor count it. Both counts go on."""
+    """Each row with its place, as in "row 7 (line 9)", counted on from `number` and `line`."""
     while True:
         number, start = number + 1, line + reader.line_num + 1
         place = f"row {number}" + (f" (line {start})" if start != number else "")
@@ -38,7 +38,7 @@ def find_header(start: str, columns: Columns) -> tuple[str, int]:
         reader = csv.reader(io.StringIO(start, newline=""), delimiter=delimiter)
         for number, row in enumerate(islice(reader, MAX_ROWS_ABOVE_HEADER + 1), 1):
             named = len(columns.header(tuple(cell[:100] for cell in row[:10_000])).fields)
-            # Failing that, the likeliest row, so that the error is about the right one.
+            # If no row names two fields, the likeliest one wins, so that the error names it.
             ranks[delimiter, number] = min(named, 2), any(row[1:]), -number, named, len(row)
     return max(ranks, key=ranks.__getitem__)
 
@@ -65,7 +65,7 @@ def check_cells(place: str, row: Sequence[str], width: int, delimiter: str) -> N
 def without_footer(
     rows: Iterator[tuple[str, list[str]]], width: int, notes: list[str]
 ) -> Iterator[tuple[str, list[str]]]:
-    """The rows that hold something, but for the lines of prose with which a report ends."""
+    """The rows, less the empty ones and any lines of prose at the end of a report."""
     footer: list[tuple[str, list[str]]] = []
     after_gap = False
     for place, row in rows:
@@ -88,13 +88,13 @@ def body_rows(
 ) -> Iterator[tuple[str, list[str]]]:
     """The rows after the header, in which nothing but spaces may follow a closing quote."""
     reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
-    # Only a strict reader notices a stray quote, but it also refuses columns that are lined up.
+    # Only a strict reader notices a stray quote, but it refuses spaces after a closing one. So it
+    # checks a copy without those spaces, and a lenient reader gives the cells.
     lines, copies = tee(lines)
     unpadded = map(partial(re.compile(f'" +(?=[{re.escape(delimiter)}\r\n]|$)').sub, '"'), copies)
     checked = numbered_rows(reader(unpadded, strict=True), number, line)
-    for (place, _), (_, row) in zip(
-        checked, numbered_rows(reader(lines), number, line), strict=True
-    ):
+    rows = numbered_rows(reader(lines), number, line)
+    for (place, _), (_, row) in zip(checked, rows, strict=True):
         yield place, row
 
 
@@ -117,5 +117,5 @@ def csv_records(
         maybe_header = max(map(len, row)) <= 100 and not id_names.isdisjoint(map(column_key, row))
         if not maybe_header or len(columns.header(tuple(row)).fields) < len(header.fields):
             yield Record(place, header, row)
-        elif list(map(column_key, row)) != list(map(column_key, names)):  # Exports get joined.
+        elif list(map(column_key, row)) != list(map(column_key, names)):  # A repeat is skipped.
             raise ValueError(f"{place} is a second header, unlike the first. Import each apart")

@@ -14,7 +14,7 @@ WRAPPERS = {  # The keys under which an API's page has its records.
 }
 
 
-def without_contradictions(pairs: list[tuple[str, Any]]) -> JsonObject:
+def refuse_conflicting_keys(pairs: list[tuple[str, Any]]) -> JsonObject:
     members = dict(pairs)
     for name, value in pairs if len(members) < len(pairs) else []:
         if members[name] != value:
@@ -25,14 +25,14 @@ def without_contradictions(pairs: list[tuple[str, Any]]) -> JsonObject:
 EXPORT_DECODER = json.JSONDecoder(  # Numbers keep all their digits.
     parse_int=str,
     parse_float=lambda digits: digits.removesuffix(".0"),
-    object_pairs_hook=without_contradictions,
+    object_pairs_hook=refuse_conflicting_keys,
 )
 VALUE_START = re.compile(r"[^\s\ufeff]")
 
 
 def flatten_record(item: JsonObject, id_is_named: bool) -> JsonObject:
     """A JSON record as columns. Jira, Azure Boards and HubSpot nest theirs."""
-    unseen = []  # People know an issue by its key, its identifier or its number, and not its id.
+    unseen = []  # Internal ids to drop: people know an issue by its key, identifier or number.
     if "key" in item and isinstance(item.get("fields"), dict):
         unseen = ["id"]
     elif "title" in item and item.get("identifier"):
@@ -61,7 +61,7 @@ class JsonRecords:
 
     def __iter__(self) -> Iterator[Record]:
         count, first_place, every_name = 0, "", dict[str, None]()
-        for place, item in self.placed_items():
+        for place, item in self.items_with_places():
             if not isinstance(item, dict):
                 raise ValueError(f"{place} is not an object, but {brief(item)}")
             item = flatten_record(item, "id" in self.columns.named)
@@ -76,10 +76,10 @@ class JsonRecords:
             self.columns.require(first_place, self.columns.header(tuple(every_name)))
         elif not self.has_list:
             raise ValueError(f"it has no list of records, only {brief(self.last_page, 300)}")
-        if more_pages_follow(dict(self.paging(self.last_page)), count):
+        if more_pages_follow(dict(self.page_facts(self.last_page)), count):
             self.notes.append("It says that more pages follow. Import those too.")
 
-    def placed_items(self) -> Iterator[tuple[str, Any]]:
+    def items_with_places(self) -> Iterator[tuple[str, Any]]:
         line, start, end = 1, 0, 0
         while found := VALUE_START.search(self.text, end):
             line += self.text.count("\n", start, found.start())
@@ -87,7 +87,7 @@ class JsonRecords:
             where = f" (of the list at line {line})" if line > 1 else ""
             try:
                 value, end = EXPORT_DECODER.raw_decode(self.text, start)
-                for number, item in enumerate(self.items_in(value), 1):
+                for number, item in enumerate(self.find_items(value), 1):
                     yield f"line {line}" if item is value else f"row {number}{where}", item
             except json.JSONDecodeError as error:
                 begun = f", in the value from line {line}" if line != error.lineno else ""
@@ -97,43 +97,43 @@ class JsonRecords:
             except ValueError as error:
                 raise ValueError(f"the value at line {line} {error}") from None
 
-    def fields_of(self, value: JsonObject) -> set[str]:
+    def own_fields(self, value: JsonObject) -> set[str]:
         own = tuple(name for name in value if not is_wrapper(name, value[name]))
         return self.columns.header(own).fields
 
     def is_record(self, value: JsonObject) -> bool:
         """Whether it has an id and another field. A page may have an id, or a title."""
-        return self.fields_of(value) > {"id"}
+        return self.own_fields(value) > {"id"}
 
-    def items_in(self, value: Any) -> Iterator[Any]:
+    def find_items(self, value: Any) -> Iterator[Any]:
         if isinstance(value, list):
             self.has_list = True
             for item in value:
-                yield from self.items_in(item)
+                yield from self.find_items(item)
         elif isinstance(value, dict) and not self.is_record(value):
             parts = {name: part for name, part in value.items() if is_wrapper(name, part)}
-            if is_error_reply(value, has_data=bool(parts) or len(self.fields_of(value)) > 1):
+            if is_error_reply(value, has_data=bool(parts) or len(self.own_fields(value)) > 1):
                 reply = {name: value[name] for name in value if name not in parts}
                 raise ValueError(f"is an API's error: {brief(reply, 300)}")
-            yield from self.items_wrapped(parts) if parts else [value]
+            yield from self.unwrap_items(parts) if parts else [value]
             self.last_page = value
         else:
             yield value
 
-    def items_wrapped(self, parts: JsonObject) -> Iterator[Any]:
+    def unwrap_items(self, parts: JsonObject) -> Iterator[Any]:
         """Inside a wrapper, any object may lead on to the next, as in data.team.issues.nodes."""
         for name, part in parts.items():
-            if is_wrapper(name, part) and (type(part) is list or self.fields_of(part) - {"body"}):
-                yield from self.items_in(part)
+            if is_wrapper(name, part) and (type(part) is list or self.own_fields(part) - {"body"}):
+                yield from self.find_items(part)
             elif isinstance(part, dict):
-                yield from self.items_wrapped(part)
+                yield from self.unwrap_items(part)
 
-    def paging(self, page: JsonObject) -> Iterator[tuple[str, Any]]:
+    def page_facts(self, page: JsonObject) -> Iterator[tuple[str, Any]]:
         """All that a page says about itself, at any depth."""
         for name, value in page.items():
             yield column_key(name, ""), value
             if isinstance(value, dict) and not (name in WRAPPERS and self.is_record(value)):
-                yield from self.paging(value)
+                yield from self.page_facts(value)
 
 
 def is_error_reply(page: JsonObject, has_data: bool) -> bool:
@@ -143,7 +143,7 @@ def is_error_reply(page: JsonObject, has_data: bool) -> bool:
 
 
 def more_pages_follow(page: JsonObject, count: int) -> bool:
-    """A flag is surest, since the last page may have a link too. A total is the least sure."""
+    """Trust a flag first, since the last page may have a link too; then a link; then a total."""
     flags = dict.fromkeys(["hasmore", "hasnextpage"], True)
     flags |= dict.fromkeys(["islast", "islastpage", "endofstream", "done"], False)
     for name, if_more in flags.items():

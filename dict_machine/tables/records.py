@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from dict_machine.tables.cells import comments_in, labels_in, shown_value, signs_in
+from dict_machine.tables.cells import cell_comments, cell_labels, cell_signs, shown_value
 from dict_machine.text import brief
 
 MAX_CELL = 4_000_000  # characters
@@ -70,9 +70,9 @@ class Header(NamedTuple):
     """Where each field's columns stand among some names."""
 
     names: tuple[str, ...]
-    places: dict[str, list[list[int]]]  # For each field that is there, and each of its names.
+    places: dict[str, list[list[int]]]  # For each field, the positions of each name found.
     fields: set[str]  # Which of id, subject and body it has: they show a header or a record.
-    signs: list[tuple[str, int, re.Pattern[str]]]
+    signs: list[tuple[str, int, re.Pattern[str]]]  # SIGNS, with a position for each column.
 
 
 class Columns:
@@ -98,7 +98,7 @@ class Columns:
         def matching(pattern: str | re.Pattern[str]) -> list[int]:
             return sorted({at for key in loose if re.fullmatch(pattern, key) for at in loose[key]})
 
-        def places_of(field: str, name: str | re.Pattern[str]) -> list[int] | None:
+        def find_positions(field: str, name: str | re.Pattern[str]) -> list[int] | None:
             if not isinstance(name, str):
                 return matching(name)
             if field in self.named:  # It may differ from its neighbour only in case.
@@ -107,7 +107,7 @@ class Columns:
 
         places = {}
         for field, choices in self.names.items():
-            if found := list(filter(None, (places_of(field, name) for name in choices))):
+            if found := list(filter(None, (find_positions(field, name) for name in choices))):
                 places[field] = found
         loose["<status>"] = [at for same in places.get("status", []) for at in same]
         signs = [
@@ -136,12 +136,12 @@ class Record(NamedTuple):
     def sign(self) -> str | None:
         """What it is, such as "closed", by the first of the signs that it has."""
         for sign, at, pattern in self.header.signs:
-            if any(map(pattern.fullmatch, signs_in(self.values[at]))):
+            if any(map(pattern.fullmatch, cell_signs(self.values[at]))):
                 return sign
         return None
 
     def positions(self, field: str) -> list[int]:
-        """Where its best column for a field stands: usually once, but maybe not or often."""
+        """The positions of a field's best column: none if it is absent, several if repeated."""
         for places in self.header.places.get(field, []):
             if filled := [at for at in places if self.values[at] is not None]:
                 return filled
@@ -155,14 +155,14 @@ class Record(NamedTuple):
     def labels(self, field: str) -> list[str]:
         """What a field says, where it may be a list, an object or a column that is repeated."""
         cells = [self.values[at] for at in self.positions(field)]
-        return list(filter(None, labels_in(cells)))
+        return list(filter(None, cell_labels(cells)))
 
     def comments(self) -> list[str] | None:
         """Its comments, oldest first. None if the export lacks them, or has only their count."""
         cells = [self.values[at] for at in self.positions("comments")]
         counts = r"\d+|\{'totalCount': '\d+'\}"
         cells = [cell for cell in cells if not re.fullmatch(counts, str(cell))]
-        return comments_in(cells) if cells else None
+        return cell_comments(cells) if cells else None
 
     def text(self, field: str) -> str:
         """A field, trimmed and with plain line endings. It is empty if there is none."""

@@ -16,7 +16,7 @@ ROW_GAP, SPOT_GAP, LOOP_WIDTH = 38, 28, 36
 BADGES = {"done": "✓", "now": "●", "next": "→", "refused": "✕", "waiting": "…", "in_doubt": "?"}
 
 
-def rows_of_actions(machine: Machine) -> dict[str, int]:
+def assign_rows(machine: Machine) -> dict[str, int]:
     """Each action stands below all that lead to it, except by an edge that closes a cycle."""
     seen = {START}
 
@@ -28,7 +28,7 @@ def rows_of_actions(machine: Machine) -> dict[str, int]:
         yield action
 
     order = [*reversed(list(finishing_order(START))), *machine.free_reads]
-    for below in max, min:  # If that is too tall, it stands below only the highest of them.
+    for below in max, min:  # If the graph is then too tall, try below only the highest of them.
         rows: dict[str, int] = {}
         for action in order:
             sources = [rows[source] for source in rows if action in machine.edges.get(source, ())]
@@ -54,7 +54,7 @@ class GraphLayout:
     """Where each action stands, and the spots through which each edge passes."""
 
     def __init__(self, machine: Machine) -> None:
-        self.machine, rows = machine, rows_of_actions(machine)
+        self.machine, rows = machine, assign_rows(machine)
         self.row: dict[Spot, int] = {name: rows[name] for name in [START, *machine.actions]}
         self.width: dict[Spot, float] = defaultdict(float)
         self.heights = [44] * (max(rows.values()) + 1)
@@ -68,13 +68,14 @@ class GraphLayout:
         self.links: dict[Spot, set[tuple[Spot, int]]] = defaultdict(set)
         for source, targets in machine.edges.items():
             for target in targets:
-                way = 1 if rows[target] >= rows[source] else -1  # Down, or back up.
+                way = 1 if rows[target] >= rows[source] else -1  # 1 is down, and -1 is back up.
                 lanes = [(target, way, row) for row in range(rows[source] + way, rows[target], way)]
                 self.row.update((lane, lane[2]) for lane in lanes)
                 self.routes[source, target] = [source, *lanes, target]
                 for one, other in pairwise(self.routes[source, target] if source != target else []):
                     self.links[one].add((other, way))
                     self.links[other].add((one, way))
+        # Of twelve arrangements, keep the one in which the fewest edges cross.
         self.x = min(map(self._arranged, range(12)), key=self._crossings)
 
     def _crossings(self, x: Mapping[Spot, float]) -> int:
@@ -107,6 +108,7 @@ class GraphLayout:
             gap = SPOT_GAP + LOOP_WIDTH * ((left, left) in self.routes)
             offsets.append(offsets[-1] + (self.width[left] + self.width[right]) / 2 + gap)
         shifts = [wanted[spot] - offset for spot, offset in zip(layer, offsets, strict=True)]
+        # Undo overlaps by pushing right, and again by pushing left, and take the mean of the two.
         pushed_right, pushed_left = accumulate(shifts, max), list(accumulate(shifts[::-1], min))
         for spot, offset, right_shift in zip(layer, offsets, pushed_right, strict=True):
             x[spot] = offset + (right_shift + pushed_left.pop()) / 2
@@ -149,11 +151,11 @@ class GraphLayout:
             yield tag("rect.focus", x=x, y=y, width=1, height=1, tabindex=-1, autofocus="")
 
 
-layout_of = cache(GraphLayout)
+cached_layout = cache(GraphLayout)
 
 
 def graph_picture(machine: Machine, marks: Marks, *more: Html) -> Html:
-    layout, parts = layout_of(machine), list(more)
+    layout, parts = cached_layout(machine), list(more)
     for edge in sorted(layout.routes, key=marks.__contains__):  # A marked edge lies on top.
         line, head = layout.edge_paths(*edge)
         shaft = tag("path.guarded" if machine.edges[edge[0]][edge[1]] else "path", d=line)

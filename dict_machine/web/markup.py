@@ -31,7 +31,7 @@ def tag(selector: str, /, *content: object, **attributes: object) -> Html:
     return Html(f"<{opening}>{as_html(content)}{closing}")
 
 
-def link_to(view: str, text: object, is_current: bool = False, /, **query: object) -> Html:
+def page_link(view: str, text: object, is_current: bool = False, /, **query: object) -> Html:
     from urllib.parse import urlencode
 
     address = f"{view}?{urlencode(query)}" if query else view
@@ -54,7 +54,7 @@ def html_table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Htm
 
 
 def value_lines(value: object) -> Html:
-    """A value as JSON, uncut. A cell cannot be forged, so it keeps its lines and its indents."""
+    """A value as JSON, uncut. It keeps its lines and indents, which cannot fake another cell."""
     laid_out = {r"\u0020": " ", r"\n": "\\n<br>"}
     text = as_html(exact(value))
     return Html(re.sub(r"\\u0020|\\.", lambda escape: laid_out.get(escape[0], escape[0]), text))

@@ -21,7 +21,7 @@ from dict_machine.commands.launch import has_terminal
 from dict_machine.gate import Gate
 from dict_machine.pending import pending_items
 from dict_machine.serving.describe import Agent
-from dict_machine.web.markup import GRAPH_STYLE, PAGE_STYLE, Html, as_html, card, link_to, tag
+from dict_machine.web.markup import GRAPH_STYLE, PAGE_STYLE, Html, as_html, card, page_link, tag
 from dict_machine.web.reader import PageReader
 from dict_machine.web.views import PAGE_VIEWS, PageError, Visit, entry_page, item_version
 from ledger import CommandError, Ledger, LedgerError, Options
@@ -51,7 +51,7 @@ def framed_page(visit: Visit, view: str, content: Iterable[object]) -> str:
     name, count, main = visit.agent.machine.name, len(visit.needs), as_html(content)
     counts = {"": tag("span.pill.waiting", count)} if count else {}
     tabs = [
-        link_to(f"./{to}", [text, counts.get(to, "")], to == view)
+        page_link(f"./{to}", [text, counts.get(to, "")], to == view)
         for to, text in zip(PAGE_VIEWS, PAGE_TABS, strict=False)
     ]
     if visit.ledger.has_met_damage or visit.ledger.count_missing():
@@ -108,14 +108,14 @@ class PageSite:
         self.agent, self.reader, self.by = agent, PageReader(agent.machine, ledger), by
         self.host = f"127.0.0.1:{port}".removesuffix(":80")
         self.folder, self.cookie, self.token = (os.urandom(16).hex() for _ in range(3))
-        self.turn = threading.Lock()
+        self.lock = threading.Lock()
 
     def offer_link(self, words: str) -> None:
         self.link, self.link_lapses = os.urandom(16).hex(), time.time() + LINK_MINUTES * 60
         with suppress(OSError):  # A program that read the first link may have closed the pipe.
             print(f"{words} http://{self.host}/open/{self.link}", flush=True)
 
-    def let_in(self, secret: str) -> PageAnswer:
+    def redeem_link(self, secret: str) -> PageAnswer:
         if not is_same_secret(secret, self.link):
             raise PageError(403, "A link works once. Open the newest one in the terminal.")
         if time.time() > self.link_lapses:
@@ -150,7 +150,7 @@ class PageSite:
         if headers.get_all("Host") != [self.host]:
             raise PageError(403, f"This page answers only at {self.host}.")
         if folder == "open" and form is None:
-            return self.let_in(view)
+            return self.redeem_link(view)
         self.check_reader(folder, headers.get("Cookie", ""))
         if view not in (PAGE_VIEWS if form is None else ["decide"]):
             raise PageError(404, "There is no such page.")
@@ -184,7 +184,7 @@ def serve_page(agent: Agent, ledger: Ledger, options: Options) -> None:
         def do_GET(self) -> None:
             try:
                 form = self.read_form() if self.command == "POST" else None
-                with site.turn:
+                with site.lock:
                     status, html, headers = site.answer(self.path, self.headers, form)
             except (PageError, LedgerError) as error:
                 status, why = error.args if isinstance(error, PageError) else (503, str(error))

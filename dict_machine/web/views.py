@@ -24,7 +24,7 @@ from dict_machine.text import (
     verdict,
 )
 from dict_machine.web.graph import Marks, graph_picture
-from dict_machine.web.markup import Html, card, html_table, link_to, pill, tag, values_table
+from dict_machine.web.markup import Html, card, html_table, page_link, pill, tag, values_table
 from dict_machine.web.reader import PageReader
 from ledger import START, Entry, damaged, digest, fault_text, stamp, utc_now
 
@@ -58,8 +58,8 @@ class Visit(NamedTuple):
         """One page of a list, and the links to the pages beside it."""
         page = self.number("page", "1")
         shown = list(islice(things, (page - 1) * size, page * size + 1))
-        beside = {"Previous page": page - 1, "Next page": (page + 1) * (len(shown) > size)}
-        links = [link_to("", text, **self.query | {"page": n}) for text, n in beside.items() if n]
+        beside = {"Previous page": page - 1, "Next page": page + 1 if len(shown) > size else 0}
+        links = [page_link("", text, **self.query | {"page": n}) for text, n in beside.items() if n]
         return shown[:size], tag("p.bar", links)
 
 
@@ -68,7 +68,7 @@ def time_tag(time: str) -> Html:
 
 
 def entry_cells(entry: Entry, call: Entry, outcome: str) -> list[object]:
-    link = link_to("entry", call["seq"], seq=call["seq"])
+    link = page_link("entry", call["seq"], seq=call["seq"])
     word = {"approval": "approved", "rejection": "rejected"}.get(entry["kind"], verdict(entry))
     mark = pill("damaged" if damaged(entry) or damaged(call) else word)
     outcome = fault_text(entry) if damaged(entry) else outcome
@@ -91,7 +91,7 @@ def empty_store_card(visit: Visit) -> Html:
 
 
 def item_version(item: Item) -> str:
-    """A form carries this, and decides nothing once it has changed."""
+    """A digest of an item as it was shown. A form whose digest is out of date decides nothing."""
     return digest([item.status, item.entry["hash"], item.answer and item.answer["hash"]])
 
 
@@ -126,7 +126,9 @@ def call_details(visit: Visit, entry: Entry) -> Iterator[object]:
     session_id = entry["session"] or ""
     origin = [f"By {entry.get('by')}, at ", time_tag(entry["ts"]), " UTC, in session "]
     yield tag("h2", tag("code", entry["action"]))
-    yield tag("p", origin, link_to("session", session_id, id=session_id) if session_id else "none")
+    yield tag(
+        "p", origin, page_link("session", session_id, id=session_id) if session_id else "none"
+    )
     yield [tag("p", note) for note in request_notes(entry)]
     yield values_table("Inputs", inputs_as_sent(entry))
     history = visit.ledger.history(session_id)
@@ -140,7 +142,7 @@ def item_card(visit: Visit, item: Item) -> Html:
     seq, notes = item.entry["seq"], [*case_notes(visit.ledger, item), age_text(item)]
     if any(request["seq"] == seq for request, _ in item.session.approved):
         notes.append("Unless the server holds its call open, the agent must repeat that call.")
-    title = tag("p", link_to("entry", TITLES[item.status][0].format(seq), seq=seq))
+    title = tag("p", page_link("entry", TITLES[item.status][0].format(seq), seq=seq))
     parts = title, call_details(visit, item.entry), (tag("p", note) for note in notes)
     return tag(f"section.card.{item.status}", parts, decision_forms(visit, item))
 
@@ -206,7 +208,7 @@ def decisions_page(visit: Visit) -> Iterator[object]:
 
 
 def has_order(machine: Machine) -> bool:
-    """A wrapped server has none: any tool may come first, and none limits what follows it."""
+    """Whether any action limits what may follow it. A wrapped server has no such order to draw."""
     followers = [targets.keys() for action, targets in machine.edges.items() if action != START]
     return any(followers) and any(targets != machine.edges[START].keys() for targets in followers)
 
@@ -232,8 +234,8 @@ def allowed_text(label: str, session: Session) -> list[object]:
 
 
 def refusal_card(visit: Visit, recent: list[Entry]) -> Iterator[Html]:
-    """It stays for a few steps, since a model often mends its call before the page reloads."""
-    refusals = [e for e in recent if e["kind"] == "refusal"]  # A doubt is none: it may have acted.
+    """The latest refusal. It stays a few steps, as a model often retries before a reload."""
+    refusals = [e for e in recent if e["kind"] == "refusal"]  # Not a doubt, which may have acted.
     refusals = [e for e in refusals if e.get("refusal_reason") != "awaiting_approval"]
     for refused in refusals[-1:]:
         machine, history = visit.agent.machine, visit.ledger.history(refused["session"] or "")
@@ -250,8 +252,10 @@ def live_page(visit: Visit) -> Iterator[object]:
     machine, ledger, items = visit.agent.machine, visit.ledger, visit.needs[:3]
     session_id, recent = next(ledger.sessions(), ""), ledger.newest(5)
     history, session = ledger.read_session(session_id)
-    name = link_to("session", f"Session {session.topic or session_id}", id=session_id)
-    pause = link_to("live", "Resume") if "paused" in visit.query else link_to("", "Pause", paused=1)
+    name = page_link("session", f"Session {session.topic or session_id}", id=session_id)
+    pause = (
+        page_link("live", "Resume") if "paused" in visit.query else page_link("", "Pause", paused=1)
+    )
     side: list[object] = [tag("p.bar", [name, pill(session.status)] if history else "", pause)]
     if has_order(machine):
         strays = [entry for entry in recent[-1:] if entry["refused"] and not entry["session"]]
@@ -275,12 +279,12 @@ def live_page(visit: Visit) -> Iterator[object]:
 # ---- Browsing ------------------------------------------------------------------------------------
 
 
-def entries_that_mention(ledger: PageReader, words: str) -> Iterator[Entry]:
-    """SQLite passes over whatever the stored JSON escapes, and we check what it finds."""
+def search_entries(ledger: PageReader, words: str) -> Iterator[Entry]:
+    """LIKE has a wildcard for each character that JSON escapes, so each hit is checked again."""
     fields = "session", "topic", "by", "action", "inputs", "initial", "changed", "appended"
     for entry in ledger.like(re.sub(r'[^ -~]|["\\]', "%", f"%{words}%")):
         if words.casefold() in str([entry[name] for name in fields if name in entry]).casefold():
-            is_a_record = entry.get("topic") and not entry["session"]  # As a ticket is.
+            is_a_record = entry.get("topic") and not entry["session"]  # Such as a ticket's import.
             yield from ledger.matching("topic", entry["topic"]) if is_a_record else [entry]
 
 
@@ -289,7 +293,7 @@ def found_sessions(visit: Visit, status: str, words: str) -> Iterator[str]:
     ledger, seen = visit.ledger, {None}
     entries: Iterable[Entry] = [item.entry for item in reversed(visit.items)]
     if words:
-        entries = entries_that_mention(ledger, words)
+        entries = search_entries(ledger, words)
     elif status == "open":
         entries = ledger.unfinished(newest=True)
     elif status == "finished":
@@ -303,7 +307,7 @@ def found_sessions(visit: Visit, status: str, words: str) -> Iterator[str]:
 def session_cells(history: Sequence[Entry], session: Session) -> list[object]:
     first = next((e for e in history if e["inputs"] and not e["refused"]), history[0])
     return [
-        link_to("session", session.topic or session.session_id, id=session.session_id),
+        page_link("session", session.topic or session.session_id, id=session.session_id),
         pill(session.status),
         tag("code", call_text(first, 40)),
         str(session.recorded.get("stage", session.position)),
@@ -318,7 +322,7 @@ def sessions_page(visit: Visit) -> Iterator[object]:
     about = "An order number, a name or any other text"
     box = tag("input", type="search", name="q", value=words, placeholder=about, aria_label=about)
     filters = [
-        link_to("", name.replace("_", " ") or "all", name == status, status=name, q=words)
+        page_link("", name.replace("_", " ") or "all", name == status, status=name, q=words)
         for name in ("", "waiting", "in_doubt", "running", "open", "finished")
     ]
     yield tag("h1", "Sessions"), tag("form", box, tag("button", "Search")), tag("nav", filters)

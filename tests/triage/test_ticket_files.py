@@ -13,7 +13,7 @@ from support import command, spliced
 
 from dict_machine.tables import is_earlier, plain_text, time_in
 from triage_agent import TEXT as FIELDS
-from triage_agent import add_queue_commands, open_export, rows_in
+from triage_agent import add_queue_commands, open_export, read_rows
 
 
 def opened(file, *flags):
@@ -22,7 +22,7 @@ def opened(file, *flags):
     add_queue_commands(parser.add_subparsers())
     options = parser.parse_args(["import", str(file), *flags])
     table = open_export(options)
-    return rows_in(table, options), table
+    return read_rows(table, options), table
 
 
 @pytest.fixture

@@ -41,8 +41,8 @@ def test_a_link_lapses_and_another_takes_its_place(home, capsys):
     site.offer_link("Open")
     site.link_lapses -= 10 * 60 + 1
     with pytest.raises(PageError, match="lapsed"):
-        site.let_in(capsys.readouterr().out.split("/")[-1].strip())
-    assert site.let_in(capsys.readouterr().out.split("/")[-1].strip())[0] == 200
+        site.redeem_link(capsys.readouterr().out.split("/")[-1].strip())
+    assert site.redeem_link(capsys.readouterr().out.split("/")[-1].strip())[0] == 200
 
 
 def test_a_reader_needs_the_host_the_path_and_the_cookie(claims, site):
