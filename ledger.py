@@ -74,7 +74,7 @@ class LedgerError(Exception):
 #
 # An erased entry keeps its hash, which its blanked body no longer matches. The later entry that
 # erased it vouches for the blank: its "erases" maps the seq to `blank_digest`. A body's random
-# "salt" goes with the rest, so nobody can find what was erased by trying guesses against the hash.
+# "salt" is erased too, so nobody can find what was erased by trying guesses against the hash.
 
 canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 # The same for what was read, not written: damage may have put a NaN in it.
@@ -100,7 +100,7 @@ FAULTS = {
     "unkeyed": "is not keyed, although a key was given: anyone could have written it",
 }
 
-# A body has the first kind of field, and may have the second.
+# The type of each field that a reader relies on.
 REQUIRED_FIELDS = {"seq": int, "ts": str, "action": str, "inputs": dict, "refused": bool}
 OPTIONAL_FIELDS = {
     "session": str,
@@ -123,7 +123,7 @@ KEPT_FIELDS = {
     # These stay so that nothing can be done a second time.
     *("irreversible", "once", "marks", "key_hash", "happened"),
 }
-FOUND_FIELDS = {"hash", "kind", "fault", "alive"}  # No body that we write has these.
+FOUND_FIELDS = {"hash", "kind", "fault", "alive"}  # Reading adds these, so no body may have them.
 
 
 def utc_now() -> datetime:
@@ -182,18 +182,18 @@ def fingerprint(definition: object) -> str:
     return digest(definition, 12)
 
 
-def key_hash_of(entry: Entry) -> str | None:
+def read_key_hash(entry: Entry) -> str | None:
     """The hash of an entry's idempotency key. Formats 1 to 3 stored the key itself."""
     if "idempotency_key" in entry:
         return digest(entry["idempotency_key"])
     return entry.get("key_hash")
 
 
-def blank_of(entry: Entry, erased_by: int) -> Entry:
+def blank_body(entry: Entry, erased_by: int) -> Entry:
     """The body that takes an erased entry's place."""
     blank = {name: entry[name] for name in KEPT_FIELDS if name in entry}
     blank |= {name: {} for name in ("inputs", "initial", "changed") if name in entry}
-    if key_hash := key_hash_of(entry):
+    if key_hash := read_key_hash(entry):
         blank["key_hash"] = key_hash
     if entry["refused"]:
         blank["action"] = "?"  # It could be any text at all.
@@ -254,12 +254,12 @@ def decode_row(row: Row, key: bytes | None) -> Entry:
         fault = fault or "moved"
     elif entry.get("session") != session:
         fault = fault or "refiled"
-    entry.update(seq=seq, session=session, hash=stored_hash, kind=kind_of(entry))
+    entry.update(seq=seq, session=session, hash=stored_hash, kind=classify_entry(entry))
     return entry | {"fault": fault} if fault else entry
 
 
 def damaged(entry: Entry) -> bool:
-    """Whether it failed a check. Without the key, there was no check to fail."""
+    """Whether it failed a check. A keyed entry that is read without the key has had none."""
     return bool(entry.get("fault", "no_key") != "no_key")
 
 
@@ -283,8 +283,8 @@ def trusted(entry: Entry) -> Entry:
 #   start           a session's first entry, if that is none of the others; a fork is one
 #   close           the session goes on in another one
 #   request         a call waits for a person...
-#   approval        ...who says yes...
-#   rejection       ...or no
+#   approval        ...who approves it...
+#   rejection       ...or rejects it
 #   intent          a slow action is about to run; a step, a refusal or a doubt says how it ended
 #   doubt           it ended, or ran out of time, and nobody knows whether it acted
 #   settlement      a person ended a doubt and the session did not move; if it moved, that is a step
@@ -297,8 +297,8 @@ def trusted(entry: Entry) -> Entry:
 PHASES = ("request", "approval", "rejection", "intent", "settlement", "late", "read")
 
 
-def kind_of(entry: Entry) -> str:
-    """Bodies are hashed and can never gain a field, so the kind is derived from what they hold."""
+def classify_entry(entry: Entry) -> str:
+    """Its kind. That is derived, not stored, because an old body can never gain a field."""
     if "changed" in entry:
         return "step"
     phase = entry.get("phase")
@@ -324,14 +324,6 @@ def kind_of(entry: Entry) -> str:
 
 START = "[start]"
 RECORDING_TIME = timedelta(minutes=1)  # An entry is stamped a little after its call was checked.
-
-
-class Signature(NamedTuple):
-    """Who is writing, and under which rules."""
-
-    by: str
-    workflow: str
-    definition: Mapping[str, Any]
 
 
 def same_action(earlier: Entry, entry: Entry, renamed: Mapping[str, str | None]) -> bool:
@@ -365,7 +357,7 @@ class Audit:
         try:
             return self._follow(entry)
         except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
-            return "unreadable" if self.workflows else None  # Before that, it may not be ours.
+            return "unreadable" if self.workflows else None  # It may be Theodosia's entry.
 
     def _follow(self, entry: Entry) -> str | None:
         seq, is_step, phase = entry["seq"], "changed" in entry, entry.get("phase")
@@ -400,7 +392,7 @@ class Audit:
         action, graph = entry["action"], definition["graph"]
         renamed = definition.get("renamed", {})
         approved = self.approved.pop(entry["session"], {})
-        if "intent" in entry:  # It was checked when it began, under the rules of that time.
+        if "intent" in entry:  # Its intent was checked, under the rules of that time.
             intent = self.open.pop(entry["intent"], None)
             began = intent and intent["phase"] != "request" and repeats_call(intent, entry, renamed)
             return None if began else "off_graph"
@@ -425,6 +417,7 @@ class Audit:
 
 # ---- Verifying the chain ------------------------------------------------------------------------
 
+Problem = dict[str, Any]  # a kind, a seq, a line and a message
 Link = tuple[int, Entry, str, str | None]  # its place (seq or line), body, hash and fault
 MAX_PROBLEMS = 1000
 
@@ -488,11 +481,11 @@ def file_links(path: Path, key: bytes | None) -> Iterator[Link]:
                     yield line_link(number, line, key)
 
 
-def problem(kind: str, seq: int | None, message: str, line: int | None = None) -> dict[str, Any]:
+def problem(kind: str, seq: int | None, message: str, line: int | None = None) -> Problem:
     return {"kind": kind, "seq": seq, "line": line, "message": message}
 
 
-def blame(kind: str, unit: str, place: int, seq: int, more: str = "") -> dict[str, Any]:
+def blame(kind: str, unit: str, place: int, seq: int, more: str = "") -> Problem:
     """A problem with the entry at one place. `unit` is "seq" in a store and "line" in a file."""
     if (kind, unit) == ("edited", "line"):
         more = " (a tool such as jq does this too, by writing 250.0 as 250)"
@@ -500,19 +493,19 @@ def blame(kind: str, unit: str, place: int, seq: int, more: str = "") -> dict[st
     return problem(kind, seq, message, place) if unit == "line" else problem(kind, place, message)
 
 
-def missing(first: int, last: int, unit: str, place: int) -> dict[str, Any]:
+def missing_problem(first: int, last: int, unit: str, place: int) -> Problem:
     what = f"seq {first} is missing" if first == last else f"seq {first} to {last} are missing"
     if unit == "line":
         return problem("missing", first, f"{what}, before line {place}", place)
     return problem("missing", first, what)
 
 
-def gaps(stretches: list[Stretch], blamed: list[Stretch], unit: str) -> Iterator[dict[str, Any]]:
-    """Numbers that are not there, or there twice. A blamed entry accounts for its own."""
+def gap_problems(stretches: list[Stretch], blamed: list[Stretch], unit: str) -> Iterator[Problem]:
+    """Seqs that are missing or repeated. That of a damaged entry is not reported again."""
     expected = 1
     for stretch in sorted(stretches + blamed):
         if stretch.first > expected:
-            yield missing(expected, stretch.first - 1, unit, stretch.place)
+            yield missing_problem(expected, stretch.first - 1, unit, stretch.place)
         expected = max(expected, stretch.first + stretch.size)
     ordered = sorted(stretches)
     for before, stretch in pairwise(ordered):
@@ -520,10 +513,10 @@ def gaps(stretches: list[Stretch], blamed: list[Stretch], unit: str) -> Iterator
             yield blame("repeated", unit, stretch.place, stretch.first)
     # Theodosia counts from 0. Only the link shows that its first entry is gone.
     if ordered and not blamed and ordered[0].first <= 1 and not ordered[0].prev.endswith("0" * 64):
-        yield missing(ordered[0].first - 1, ordered[0].first - 1, unit, ordered[0].place)
+        yield missing_problem(ordered[0].first - 1, ordered[0].first - 1, unit, ordered[0].place)
 
 
-def displaced(stretches: list[Stretch], unit: str) -> Iterator[dict[str, Any]]:
+def move_problems(stretches: list[Stretch], unit: str) -> Iterator[Problem]:
     """When two stretches are out of order, the shorter one is taken to have moved."""
 
     def out_of_order(one: Stretch, other: Stretch) -> bool:
@@ -545,8 +538,8 @@ def displaced(stretches: list[Stretch], unit: str) -> Iterator[dict[str, Any]]:
         yield blame("moved", unit, stretch.place, stretch.first, more)
 
 
-def single_cause(problems: list[dict[str, Any]], key: bytes | None) -> list[dict[str, Any]]:
-    """When no entry at all is sound, one cause is likelier than many."""
+def single_cause(problems: list[Problem], key: bytes | None) -> list[Problem]:
+    """When no entry at all is sound, report the one likely cause, and not every entry."""
     for kind in ("no_key", "unkeyed"):
         if any(found["kind"] == kind for found in problems):
             return [problem(kind, None, f"the ledger {FAULTS[kind]}")]
@@ -564,8 +557,8 @@ def parse_receipt(receipt: str) -> tuple[int, str]:
     return int(match[1]), match[2]
 
 
-def with_erasures(links: Iterable[Link], unit: str, result: dict[str, Any]) -> Iterator[Link]:
-    """The links, in which a blank passes for sound. In the end, each must have had its record."""
+def check_erasures(links: Iterable[Link], unit: str, result: dict[str, Any]) -> Iterator[Link]:
+    """Pass the links on, with blanks as sound. Report each blank that no erasure vouches for."""
     blanks: dict[int, list[Link]] = {}  # By the seq of the record that they await.
     unvouched: list[Link] = []
     for link in links:
@@ -584,8 +577,8 @@ def with_erasures(links: Iterable[Link], unit: str, result: dict[str, Any]) -> I
         result["problems"].append(blame("blanked", unit, place, entry["seq"]))
 
 
-def with_audit(links: Iterable[Link], unit: str, result: dict[str, Any]) -> Iterator[Link]:
-    """The links. For as long as they are sound and in order, each is held to its workflow."""
+def check_rules(links: Iterable[Link], unit: str, result: dict[str, Any]) -> Iterator[Link]:
+    """Pass the links on. Up to the first damage, report each step that broke its workflow."""
     audit, links, prev = Audit(), iter(links), None
     for count, link in enumerate(links, 1):
         yield link
@@ -603,23 +596,24 @@ def verify_links(
     links: Iterable[Link], unit: str, anchors: Iterable[str], key: bytes | None
 ) -> dict[str, Any]:
     """Check the hashes, links, erasures and rules, in one pass."""
-    more: dict[str, Any] = {"problems": [], "erased": 0, "workflows": [], "unchecked_steps": 0}
-    links = with_audit(with_erasures(links, unit, more), unit, more)
+    report: dict[str, Any] = {"problems": [], "erased": 0, "workflows": [], "unchecked_steps": 0}
+    links = check_erasures(links, unit, report)
+    links = check_rules(links, unit, report)
     count, head_hash, problems = check_chain(links, unit, anchors, key)
     blamed = {found["seq"] for found in problems}
     if None not in blamed:  # That would be trouble with the whole ledger, such as the wrong key.
-        problems += [found for found in more["problems"] if found["seq"] not in blamed]
+        problems += [found for found in report["problems"] if found["seq"] not in blamed]
     head = {"head_hash": head_hash or None, "keyed": head_hash.startswith("hmac")}
-    return {"ok": not problems, "entries": count, **head, **more, "problems": problems}
+    return {"ok": not problems, "entries": count, **head, **report, "problems": problems}
 
 
 def check_chain(
     links: Iterable[Link], unit: str, anchors: Iterable[str], key: bytes | None
-) -> tuple[int, str, list[dict[str, Any]]]:
+) -> tuple[int, str, list[Problem]]:
     """Count the entries, and find the head and what was edited, moved or went missing."""
     wanted = sorted(map(parse_receipt, anchors))
     anchored = {seq: "" for seq, _ in wanted}
-    problems: list[dict[str, Any]] = []
+    problems: list[Problem] = []
     stretches: list[Stretch] = []
     blamed: list[Stretch] = []
     count, expected, last_place, head_hash = 0, 1, 0, ""
@@ -627,10 +621,12 @@ def check_chain(
     followed = bytearray(2)  # By seq: whether a later entry of its session has followed it.
     links, any_sound = iter(links), False
     for place, entry, stored_hash, fault in links:
+        # 1. Damage, or a jump in the numbers, ends the stretch. A damaged seq cannot be believed.
         seq = (place if unit == "seq" else expected) if fault else entry["seq"]
         if start and (fault or seq != expected or (unit == "seq" and place != last_place + 1)):
             stretches.append(start._replace(size=expected - start.first))
             start = None
+        # 2. Each entry must match its own hash, and hold that of the entry before.
         if fault:
             problems.append(blame(fault, unit, place, seq))
             blamed.append(Stretch(seq, 1, place, count, ""))
@@ -641,6 +637,7 @@ def check_chain(
                 problems.pop()  # Both links of one entry fail, so it alone is to blame.
             problems.append(blame("rehashed", unit, last_place, seq - 1))
         any_sound = any_sound or not (fault or "erased_by" in entry)
+        # 3. If two entries follow the same one in a session, the second did not see the first.
         followed.append(False)
         if not fault and type(follows := entry.get("follows")) is int and 0 < follows <= count:
             if followed[follows] and entry["prev"] == head_hash:
@@ -654,10 +651,10 @@ def check_chain(
             for link in links:
                 count, head_hash = count + 1, link[2]
             break
-    else:
+    else:  # 4. The stretches show what was moved or deleted, and the receipts show a rewrite.
         if start:
             stretches.append(start._replace(size=expected - start.first))
-        problems += [*displaced(stretches, unit), *gaps(stretches, blamed, unit)]
+        problems += [*move_problems(stretches, unit), *gap_problems(stretches, blamed, unit)]
         problems += anchor_problems(wanted, anchored)
     if not count:
         problems = [problem("empty", None, "there are no entries to verify")]
@@ -666,7 +663,7 @@ def check_chain(
     return count, head_hash, problems
 
 
-def anchor_problems(wanted: list[tuple[int, str]], found: dict[int, str]) -> list[dict[str, Any]]:
+def anchor_problems(wanted: list[tuple[int, str]], found: dict[int, str]) -> list[Problem]:
     problems = []
     for seq, digits in wanted:
         if not found[seq]:
@@ -788,6 +785,14 @@ def first_finding(connection: sqlite3.Connection, check: str) -> str | None:
     return None if finding == "ok" else finding.splitlines()[-1]
 
 
+class Signature(NamedTuple):
+    """Who is writing, and under which rules."""
+
+    by: str
+    workflow: str
+    definition: Mapping[str, Any]
+
+
 @dataclass
 class Watermark:
     """The newest entry that a program has seen. It shows if the store is then lost or restored."""
@@ -810,9 +815,9 @@ class Ledger:
         self._connection: sqlite3.Connection | None = None
         self._file_seen: tuple[int, ...] | None = None  # What the file was like when last used.
         self._tip: tuple[int, str] | None = None  # The newest seq and hash, while writing.
-        self._ready_at: object = None  # The data_version at which the schema and key held.
+        self._ready_at: object = None  # The data_version at which `_get_ready` last ran.
         self._unwiped: list[str] = []  # A marker for each erasure whose old bytes may linger.
-        self._cannot_wipe = False
+        self._cannot_wipe = False  # Whether `_finish_wiping` has failed, and so has warned once.
         self._has_erased = False  # Whether the transaction in hand has called erase.
         self._forget()
 
@@ -867,10 +872,10 @@ class Ledger:
 
     @contextmanager
     def _as_ledger_errors(self) -> Iterator[None]:
-        """Only our own use of the file goes in here, so that it is blamed for nothing else."""
+        """Wrap only our own use of the file, or a caller's error would be blamed on the store."""
         try:
             yield
-        except (sqlite3.Error, OSError, UnicodeDecodeError) as error:  # The last quotes damage.
+        except (sqlite3.Error, OSError, UnicodeDecodeError) as error:  # Damage can cause any.
             if self._tip is None:
                 self.close()
             raise self._failure(error) from error
@@ -1121,7 +1126,7 @@ class Ledger:
             if entry := self.entry(seq):
                 yield entry
 
-    def _entries_at(self, seqs: Iterable[tuple[object]]) -> Iterator[Entry]:
+    def _fetch_seqs(self, seqs: Iterable[tuple[object]]) -> Iterator[Entry]:
         for seq in sorted({seq for (seq,) in seqs if type(seq) is int}):
             entry = self.entry(seq)
             if entry and entry["session"]:
@@ -1133,11 +1138,11 @@ class Ledger:
         It leaves out the requests that were made, or decided, before the time `since`.
         """
         if not self._has_table("pending"):  # The next write builds it.
-            return self._entries_at(self._query(f"SELECT seq FROM entries WHERE {HAS_A_PHASE}"))
+            return self._fetch_seqs(self._query(f"SELECT seq FROM entries WHERE {HAS_A_PHASE}"))
         query, seqs = "SELECT seq FROM pending WHERE kind = ? AND ts >= ?", []
         for kind in kinds:
             seqs += self._query(query, kind, since if kind in LAPSING_KINDS else "")
-        return self._entries_at(seqs)
+        return self._fetch_seqs(seqs)
 
     # A writer may label pending entries, to find them again. Each workflow has labels of its own.
 
@@ -1147,13 +1152,13 @@ class Ledger:
 
     def unlabelled_pending(self, workflow: str) -> Iterator[Entry]:
         query = "SELECT seq FROM pending WHERE workflow < ? OR workflow > ?"
-        return self._entries_at(self._execute(query, workflow, workflow))
+        return self._fetch_seqs(self._execute(query, workflow, workflow))
 
     def labelled_pending(self, workflow: str, label: str, since: str) -> Iterator[Entry]:
         query = "SELECT seq, kind, ts FROM pending WHERE workflow = ? AND label = ?"
         rows = self._execute(query, workflow, label)
         live = [(seq,) for seq, kind, ts in rows if kind not in LAPSING_KINDS or str(ts) >= since]
-        return self._entries_at(live)
+        return self._fetch_seqs(live)
 
     def definitions(self) -> list[dict[str, Any]]:
         """Each version of a workflow that has written here."""
@@ -1197,7 +1202,7 @@ class Ledger:
         return self._transaction() if self._tip is None else self._part()
 
     def memo(self, name: str) -> dict[Any, Any]:
-        """A named place for what a writer has worked out. It is emptied when that may not hold."""
+        """A writer's cache of that name. It is emptied after a rollback, or another's write."""
         if not self.is_writing:
             return {}
         if len(self._memos.get(name, ())) > MAX_MEMOS:
@@ -1318,7 +1323,7 @@ class Ledger:
         if self._query("PRAGMA user_version") != [(FORMAT_VERSION,)]:
             connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             connection.execute("DROP TABLE IF EXISTS pending")  # Format 3's has other columns.
-        # Either end will do: damage to one entry should not stop every other session.
+        # The last entry or the first must match the key. Damage to one should stop nobody else.
         ends = self.newest()
         if ends and "fault" in ends[0]:
             first = self._fetch("1 ORDER BY seq LIMIT 1")[0]
@@ -1359,7 +1364,7 @@ class Ledger:
         insert = "REPLACE INTO pending VALUES (?, ?, ?, ?, ?, ?)"
         if kind in PENDING_KINDS and "erased_by" not in entry:
             execute(insert, session, seq, kind, ts, "", None)
-        if "covers_until" in entry:  # It has its label already, for every workflow.
+        if "covers_until" in entry:  # Its label, in every workflow, is its request's seq.
             execute(insert, session, seq, "lasting", ts, None, request)
 
     def _track_unfinished(self, entry: Entry) -> None:
@@ -1420,12 +1425,13 @@ class Ledger:
         body = canonical(fields)
         if len(body) > MAX_ENTRY_BYTES:
             raise LedgerError(f"An entry may take at most {MAX_ENTRY_BYTES:,} bytes.")
-        entry: Entry = fields | {"hash": chain_hash(prev, body, self.key), "kind": kind_of(fields)}
-        row = entry["seq"], session, body, entry["hash"]
+        stored_hash = chain_hash(prev, body, self.key)
+        entry: Entry = fields | {"hash": stored_hash, "kind": classify_entry(fields)}
+        row = entry["seq"], session, body, stored_hash
         self._execute("INSERT INTO entries VALUES (?, ?, ?, ?)", *row)
         self._track_unfinished(entry)
         self._track_pending(entry)
-        self._tip = (entry["seq"], entry["hash"])
+        self._tip = (entry["seq"], stored_hash)
         return entry
 
     def erase(
@@ -1446,7 +1452,7 @@ class Ledger:
         for entry in entries:
             # A blank of format 3 still holds its idempotency key.
             if "idempotency_key" in entry or not {"erased_by", "erases"} & entry.keys():
-                seq, blank = entry["seq"], blank_of(entry, record_seq)
+                seq, blank = entry["seq"], blank_body(entry, record_seq)
                 self._execute("UPDATE entries SET body = ? WHERE seq = ?", canonical(blank), seq)
                 self._track_unfinished(blank)
                 forget = "DELETE FROM pending WHERE session = ? AND seq = ?"  # With its label.
@@ -1458,7 +1464,7 @@ class Ledger:
         return self.append(None, action, inputs, erases=erases, **details)
 
     def check_erasable(self, seqs: set[int]) -> None:
-        """A repeat or a settlement needs the state, and an action that ends would write to it."""
+        """Refuse the entries of a session that is running or in doubt, which needs its state."""
         self._need_table("pending")
         for entry in self.pending(kinds=["intent", "contradiction"]):
             session = entry["session"]
@@ -1486,7 +1492,7 @@ class Ledger:
         result["problems"] += self.file_problems()
         return result | {"ok": not result["problems"]}
 
-    def file_problems(self) -> list[dict[str, Any]]:
+    def file_problems(self) -> list[Problem]:
         """What SQLite finds wrong with the file. The hashes cannot show damage to an index."""
         # The check is slow and would hold up every writer, so it reads a private copy.
         with self._select("SELECT 1") as is_a_store, closing(sqlite3.connect("")) as copy:
@@ -1499,7 +1505,7 @@ class Ledger:
             if worse := first_finding(copy, "integrity_check(entries)"):
                 message = f"the table of entries is damaged ({worse}): restore a backup"
                 return [problem("file", None, message)]
-        for entry in filter(damaged, self.entries()):  # Then it is the index that is right.
+        for entry in filter(damaged, self.entries()):  # Then the index may be the sound part.
             return [problem("file", None, f"entry {entry['seq']} is damaged: restore a backup")]
         message = f"an index is damaged ({finding}): the `reindex` command builds it again"
         return [problem("index", None, message)]
@@ -1525,7 +1531,7 @@ class Ledger:
 # process's every handle to it, so an action that copies the store's folder does not lose it.
 
 
-def lock_file_of(ledger: Ledger, intent: Entry) -> str:
+def running_lock_path(ledger: Ledger, intent: Entry) -> str:
     return f"{ledger.real_path}-running-{intent['seq']}-{digest(intent['hash'], 8)}"
 
 
@@ -1542,7 +1548,7 @@ def lock_or_raise(descriptor: int, only_to_look: bool = False) -> None:
 
 def is_alive(ledger: Ledger, intent: Entry) -> bool:
     try:
-        with open(lock_file_of(ledger, intent), "rb", buffering=0) as file:
+        with open(running_lock_path(ledger, intent), "rb", buffering=0) as file:
             lock_or_raise(file.fileno(), only_to_look=True)
     except FileNotFoundError:
         return False

@@ -259,7 +259,7 @@ def advise(run: Run, event: Event, facts: Facts, loop: str) -> str:
     if signal in ("loop", "dead end"):
         run.alarmed_at = run.new_calls
     if signal == "dead end" and not is_dead_end(run, event):
-        run.dead_ends = [*run.dead_ends[1 - MEMORY :], bare_call_of(event)]
+        run.dead_ends = [*run.dead_ends[1 - MEMORY :], bare_call_digest(event)]
     if run.status != STATUSES["steady"].get(signal, "steady"):
         return ""  # An earlier alarm stands, and so does its advice.
     if fact == "calls_unsaved":
@@ -475,7 +475,7 @@ def take_break(run: Run, event: Event) -> None:
             if tally["count"]:
                 tally["breaks"] = [*tally.get("breaks", [])[-8:], tally["count"]]
                 tally["count"] = 0
-    checkpoint = checkpoint_of(event)
+    checkpoint = make_checkpoint(event)
     if any(checkpoint[name] for name in CHECKPOINT) or not run.last_checkpoint:
         run.last_checkpoint = checkpoint
     run.last_break_at, run.active_since = event["created_at"], None
@@ -487,7 +487,7 @@ def take_break(run: Run, event: Event) -> None:
     change_status(run, "relief")
 
 
-def checkpoint_of(event: Event) -> Checkpoint:
+def make_checkpoint(event: Event) -> Checkpoint:
     """coffee_take_break adds its texts to the event. Any other break has only a message."""
     if "checkpoint" in event:  # It comes from the history.
         return dict(event["checkpoint"])
@@ -507,8 +507,10 @@ def change_status(run: Run, signal: str) -> None:
 
 
 def is_dead_end(run: Run, call: Event) -> bool:
-    dead_ends = run.dead_ends  # Format 1 kept a call with its trimmings.
-    return bool(dead_ends) and (bare_call_of(call) in dead_ends or call_of(call) in dead_ends)
+    if not run.dead_ends:
+        return False
+    # Format 1 kept a call with its trimmings.
+    return bare_call_digest(call) in run.dead_ends or call_digest(call) in run.dead_ends
 
 
 def remember(memory: dict[str, T], key: str, value: T) -> None:
@@ -545,7 +547,7 @@ def explain(evidence: str, event: Event, is_error: bool) -> str:
     """Fill in the evidence: which call, with what result."""
     if "{call}" not in evidence:
         return evidence
-    sentence = evidence.format(call=name_of(event)) + "."
+    sentence = evidence.format(call=quote_call(event)) + "."
     result = telling_part(event["message"] or event["error_kind"] or event["signature"], is_error)
     return f"{sentence} Quoted result: {quote(result)}" if result else sentence
 
@@ -554,12 +556,12 @@ def without_text(event: Event) -> Event:
     return event | {"command": "", "message": "", "error_kind": "", "signature": ""}
 
 
-def name_of(event: Event) -> str:
+def quote_call(event: Event) -> str:
     call = f"{event['tool_name']} {event['command']}".strip()
     return quote(excerpt(call or event["signature"] or event["event_type"], 120))
 
 
-def state_of(run: Run) -> JsonObject:
+def state_reply(run: Run) -> JsonObject:
     """A run as its users see it. The scores describe it, and decide nothing."""
     counts, repeated = run.counts, run.tallies["repeat"].values()
     failures = [(t["count"], t["signature"]) for t in repeated if "signature" in t]
@@ -575,7 +577,7 @@ def state_of(run: Run) -> JsonObject:
         if tally["count"] > 1
     ]
     return {
-        **ids_of(vars(run)),
+        **pick_ids(vars(run)),
         "active_since": run.active_since,
         "last_event_at": run.last_event_at,
         "last_break_at": run.last_break_at,
@@ -590,11 +592,11 @@ def state_of(run: Run) -> JsonObject:
     }
 
 
-def ids_of(named: Mapping[str, Any]) -> Ids:
+def pick_ids(named: Mapping[str, Any]) -> Ids:
     return {"agent_id": named["agent_id"], "run_id": named["run_id"]}
 
 
-def recovery_of(run: Run) -> JsonObject:
+def recovery_reply(run: Run) -> JsonObject:
     advice, steps = run.advice, NEXT_STEPS[run.advice["action"]]
     return {
         **advice,
@@ -682,12 +684,12 @@ def observe(event: Event) -> Observation:
     # 2. From the two ends of the call and its result, tell what it was for and how it went.
     flat = " ".join(page.split())
     command, brief = shorten(event["command"], 2000), shorten(flat, 600)
-    kind, failed = kind_of(event, command, brief), has_failed(event)
+    kind, failed = event_kind(event, command, brief), has_failed(event)
     error = failed or (kind in ("run", "script") and reads_like_error(command, brief))
     signature = event["signature"] if failed else ""
     silent = not signature and bool(re.fullmatch(EXIT_CODE if failed else NOTHING_SAID, brief))
     # 3. Turn the whole texts into digests, which later events are compared with.
-    call = attempt = call_of(event)
+    call = attempt = call_digest(event)
     if failed:  # Two successful calls that differ only in an id or a time did different things.
         attempt = digest(tool, " ".join(denoise(event["command"]).split()))
     error_keys = keys_of_error(event, kind, attempt, page) if error and not silent else {}
@@ -784,7 +786,7 @@ def without_quotations(text: str, command: str) -> str:
     return text
 
 
-def purpose_of(tool: str, command: str) -> Purpose:
+def call_purpose(tool: str, command: str) -> Purpose:
     """One of TOOL_WORDS; "script" for a shell command that writes; or "run" for all the rest."""
     # A tool with many uses names the one it wants in its arguments.
     action = re.search(r'"(?:action|command)": ?"(\w+)"', command)
@@ -806,7 +808,7 @@ def purpose_named(name: str) -> Purpose | None:
     return next((purpose for purpose, known in TOOL_WORDS if words & set(known.split())), None)
 
 
-def kind_of(event: Event, command: str, result: str) -> Kind:
+def event_kind(event: Event, command: str, result: str) -> Kind:
     """A call's purpose, unless its result shows a rate limit or something still under way."""
     failed = has_failed(event)
     for kind in DECLARED_KINDS:
@@ -814,7 +816,7 @@ def kind_of(event: Event, command: str, result: str) -> Kind:
             return kind
     if not (failed or command or (event["tool_name"] and result)):
         return "note"
-    purpose = purpose_of(event["tool_name"], command)
+    purpose = call_purpose(event["tool_name"], command)
     reads_source = purpose == "read" and re.search(SOURCE_FILE, command)
     if not failed and (reads_source or purpose in ("change", "script", "think")):
         return purpose
@@ -853,13 +855,13 @@ def retry_after(message: str) -> int:
     return int(float(asked[1]) * unit + 0.999)
 
 
-def call_of(event: Event) -> str:
+def call_digest(event: Event) -> str:
     return digest(event["tool_name"].strip().lower(), event["command"].strip())
 
 
-def bare_call_of(event: Event) -> str:
+def bare_call_digest(event: Event) -> str:
     """A call without the trimmings that change nothing but how its output is shown."""
-    purpose = purpose_of(event["tool_name"], shorten(event["command"], 2000))
+    purpose = call_purpose(event["tool_name"], shorten(event["command"], 2000))
 
     def trim(command: str) -> str:
         command = re.sub(TRIMMINGS, "", re.sub(r"(?<=\S) +", " ", command.strip()))
@@ -872,7 +874,7 @@ def bare_call_of(event: Event) -> str:
         command = command[: wrapped.start(1)] + inner + command[wrapped.end(1) :]
     elif purpose != "change":
         command = trim(command)
-    return call_of(event | {"command": command})
+    return call_digest(event | {"command": command})
 
 
 def has_failed(event: Event) -> bool:
@@ -1116,7 +1118,7 @@ def store(write: bool = False, patience: int = 10) -> Iterator[Db]:
         source = path if write or os.path.exists(path) else ":memory:"
         with closing(sqlite3.connect(source, timeout=patience, isolation_level=None)) as db:
             db.row_factory = sqlite3.Row
-            version = format_of(db)  # First, so that nothing is set on another program's file.
+            version = check_format(db)  # First, so that nothing is set on another program's file.
             is_ready = version == STORE_VERSION or (version > 0 and not write)
             db.executescript(SETTINGS)
             db.execute("BEGIN IMMEDIATE" if write or not is_ready else "BEGIN")
@@ -1128,7 +1130,7 @@ def store(write: bool = False, patience: int = 10) -> Iterator[Db]:
         raise CoffeeError("store_error", f"Cannot use the store {path}: {error}.") from None
 
 
-def format_of(db: Db) -> int:
+def check_format(db: Db) -> int:
     """0 for an empty file or a store of AgentNeedCoffee's. What we cannot take on is refused."""
     # One statement, since a rival may be setting it up between two.
     tables = "SELECT group_concat(name) FROM sqlite_master WHERE type = 'table'"
@@ -1144,7 +1146,7 @@ def format_of(db: Db) -> int:
 def upgrade(db: Db, path: str) -> None:
     """Add the tables that an older format lacks. `load_run` converts what its runs remember."""
     db.execute("PRAGMA journal_size_limit = 0")  # If this fails, it leaves no trace.
-    if format_of(db) == 0:  # Look again under the lock: a rival may have got there first.
+    if check_format(db) == 0:  # Look again under the lock: a rival may have got there first.
         with suppress(OSError):  # AgentNeedCoffee left its store readable by everyone.
             os.chmod(path, os.stat(path).st_mode & 0o700)
         for statement in SCHEMA.split(";"):
@@ -1153,7 +1155,7 @@ def upgrade(db: Db, path: str) -> None:
     db.execute(f"PRAGMA user_version = {STORE_VERSION}")
 
 
-def event_from(row: sqlite3.Row) -> Event:
+def decode_event(row: sqlite3.Row) -> Event:
     """An Event, with its id and whatever status, advice and checkpoint were stored with it."""
     payload: JsonObject = json.loads(row["payload"])
     event = {"event_id": row["id"]} | {name: row[name] for name in COLUMNS}
@@ -1171,7 +1173,7 @@ def load_run(db: Db, ids: Ids) -> Run:
         run.tallies = {loop: run.tallies.get(loop, {}) for loop in LOOPS}
     elif found:  # Only the history is there: AgentNeedCoffee's, or what outlasts KEEP_DAYS.
         history = db.execute(f"SELECT * FROM events WHERE {SAME_RUN} ORDER BY id", ids)
-        for event in map(event_from, history):
+        for event in map(decode_event, history):
             advance(run, event, observe(event))
     run.last_event = found["last_event"] if found else 0
     return run
@@ -1192,13 +1194,13 @@ def append_event(
     db: Db, run: Run, event: Event, observed: Observation, keep_text: bool = True, **payload: Any
 ) -> str:
     """Judge one event as `advance` does, and add it to the history. The caller saves the run."""
-    event |= ids_of(vars(run)) | {"created_at": now()}
+    event |= pick_ids(vars(run)) | {"created_at": now()}
     evidence = advance(run, event, observed, keep_text)
     row = event if keep_text else without_text(event)
     row = row | {name: excerpt(row[name]) for name in TEXT_COLUMNS}
     payload |= {"context_tokens": row["context_tokens"], "status": run.status, "advice": run.advice}
     if observed["kind"] == "coffee_break":
-        payload["checkpoint"] = checkpoint_of(event)
+        payload["checkpoint"] = make_checkpoint(event)
     insert = f"INSERT INTO events ({', '.join(COLUMNS)}, payload) VALUES ({'?, ' * len(COLUMNS)}?)"
     values = [*(row[name] for name in COLUMNS), json.dumps(payload)]
     run.last_event = db.execute(insert, values).lastrowid or 0
@@ -1214,7 +1216,7 @@ def save_run(db: Db, run: Run) -> None:
 
 
 @contextmanager
-def changing(ids: Ids, patience: int = 10) -> Iterator[tuple[Db, Run]]:
+def editing_run(ids: Ids, patience: int = 10) -> Iterator[tuple[Db, Run]]:
     with store(write=True, patience=patience) as db:
         run = load_run(db, ids)
         yield db, run
@@ -1229,13 +1231,13 @@ def read_run(ids: Ids, patience: int = 10) -> Run:
 def find_runs(db: Db, where: str = "1", **values: object) -> list[Ids]:
     """The ids of the runs that match, most recently active first."""
     query = f"SELECT agent_id, run_id FROM runs WHERE {where} ORDER BY last_event DESC"
-    return [ids_of(row) for row in db.execute(query, values)]
+    return [pick_ids(row) for row in db.execute(query, values)]
 
 
-def timeline_of(run_id: str, limit: int = 200) -> JsonObject:
+def read_timeline(run_id: str, limit: int = 200) -> JsonObject:
     with store() as db:
         query = "SELECT * FROM events WHERE run_id = ? ORDER BY id DESC LIMIT ?"
-        events = [event_from(row) for row in db.execute(query, (run_id, limit))]
+        events = [decode_event(row) for row in db.execute(query, (run_id, limit))]
         total = db.execute("SELECT count(*) FROM events WHERE run_id = ?", [run_id]).fetchone()[0]
     return {"run_id": run_id, "events": events[::-1], "omitted": total - len(events)}
 
@@ -1272,36 +1274,36 @@ INSTRUCTIONS = (
 def coffee_report_event(event: Event) -> JsonObject:
     """Record a call, failure, rate limit or milestone, and get advice on what to do next."""
     observed = observe(event)  # The slow work comes before the lock.
-    with changing(ids_of(event)) as (db, run):
+    with editing_run(pick_ids(event)) as (db, run):
         append_event(db, run, event, observed)
-    return {"event_id": run.last_event, "state": state_of(run), "recovery": recovery_of(run)}
+    return {"event_id": run.last_event, "state": state_reply(run), "recovery": recovery_reply(run)}
 
 
 def coffee_get_state(ids: Ids) -> JsonObject:
     """Get a run's status, scores and last checkpoint, and its counts since the last break."""
-    return state_of(read_run(ids))
+    return state_reply(read_run(ids))
 
 
 def coffee_recommend_recovery(ids: Ids) -> JsonObject:
     """Get a run's state and the current advice, without recording anything."""
     run = read_run(ids)
-    return {"state": state_of(run), "recovery": recovery_of(run)}
+    return {"state": state_reply(run), "recovery": recovery_reply(run)}
 
 
 def coffee_take_break(arguments: JsonObject) -> JsonObject:
     """Save a checkpoint (4,000 characters of each text) and reset the run's counts."""
     event = break_event(arguments)
-    with changing(ids_of(event)) as (db, run):
-        before = recovery_of(run)
+    with editing_run(pick_ids(event)) as (db, run):
+        before = recovery_reply(run)
         append_event(db, run, event, observe(event))
-    # A break neither answers for the person nor lifts a rate limit. Other advice has been taken.
-    recovery = before if before["action"] in ("ask_human", "backoff") else recovery_of(run)
+    # After a break, the agent must still ask the person, or wait. Any other advice is now followed.
+    recovery = before if before["action"] in ("ask_human", "backoff") else recovery_reply(run)
     return {
-        **ids_of(vars(run)),
+        **pick_ids(vars(run)),
         "coffee_message": "Checkpoint saved. Take a sip, then take one small step.",
         "emoji": "\N{HOT BEVERAGE}",
         "recovery": recovery | {"checkpoint_prompt": ""},
-        "state_after_break": state_of(run),
+        "state_after_break": state_reply(run),
         "checkpoint": run.last_checkpoint,
     }
 
@@ -1370,11 +1372,12 @@ def read_resource(params: Any) -> JsonObject:
     from urllib.parse import unquote
 
     if match := re.fullmatch(r"coffee://runs/(.*)/timeline", params.uri):
-        reply = timeline_of(unquote(match[1]))
+        reply = read_timeline(unquote(match[1]))
     elif match := re.fullmatch(r"coffee://agents/(.*)/state", params.uri):
         ids = check_arguments({"agent_id": unquote(match[1])}, IDS)
         with store() as db:
-            reply = state_of(load_run(db, [*find_runs(db, "agent_id = :agent_id", **ids), ids][0]))
+            runs = find_runs(db, "agent_id = :agent_id", **ids)
+            reply = state_reply(load_run(db, runs[0] if runs else ids))
     else:
         raise CoffeeError("unknown_resource", f"The resources are {' and '.join(RESOURCES)}.")
     text = json.dumps(reply, ensure_ascii=False)
@@ -1426,7 +1429,7 @@ def serve() -> None:
             except CoffeeError as error:
                 code = ERROR_CODES.get(error.code, types.INTERNAL_ERROR)
                 if error.code == "unknown_resource" and context.protocol_version < "2026-07-28":
-                    code = -32002  # That version retired this code.
+                    code = -32002  # The older protocol has a code of its own for this.
                 raise MCPError(code, str(error)) from None
 
         return handle
@@ -1501,7 +1504,7 @@ class Client:
     files = (".claude/settings.json", ".claude.json")  # for the hooks, and for the server
     server = "mcpServers.need-coffee"  # where the server's entry is
     home = ("CLAUDE_CONFIG_DIR", ".claude/")  # the variable that moves files, and what it replaces
-    switches: Names = ("disableAllHooks=true",)  # the settings that turn hooks off
+    switches: Names = ("disableAllHooks=true",)  # NAME=REGEX, for each setting that turns hooks off
     last_step = "Start a new session."  # what the person must do after `install`
 
     def __init__(self, flags: Sequence[str] = ()) -> None:
@@ -1523,15 +1526,15 @@ class Client:
         if report.get("is_interrupt") or (isinstance(reply, dict) and reply.get("interrupted")):
             return None
         if report.get("error") or report.get("hook_event_name") == "PostToolUseFailure":
-            return "tool_error", text_of(report.get("error"))
+            return "tool_error", flatten(report.get("error"))
         if "hook_event_name" in report:
             return plain_outcome(reply)
         # Only a batch reports what the client rejected itself, in the words that the model saw.
-        text = re.sub("</?tool_use_error>", "", text_of(reply))
+        text = re.sub("</?tool_use_error>", "", flatten(reply))
         if DENIAL in text or re.search(r"^The user doesn't want|^Cancelled|\[Request interr", text):
             return None
         sign = r"<tool_use_error>|Exit code [1-9]|(?i:.*(?:approv|permission|denied|blocked|hook))"
-        return ("tool_error", text) if re.match(sign, text_of(reply)) else plain_outcome(reply)
+        return ("tool_error", text) if re.match(sign, flatten(reply)) else plain_outcome(reply)
 
     def tell(self, moment: str, text: str) -> JsonObject:
         return {"hookSpecificOutput": {"hookEventName": moment, "additionalContext": text}}
@@ -1572,7 +1575,7 @@ class Gemini(Client):
         reply = report.get("tool_response")
         if not (isinstance(reply, dict) and "llmContent" in reply):
             return plain_outcome(reply)
-        text = text_of(reply["llmContent"])
+        text = flatten(reply["llmContent"])
         exit_code = re.search(r"(?m)^Exit Code: -?[1-9]", text[-200:])
         failed = reply.get("error") or (report["tool_name"] == "run_shell_command" and exit_code)
         wrapping = r"(?m)^(?:</?untrusted_context>|Output: (?:\(empty\))?|Process Group PGID: .*)"
@@ -1599,7 +1602,7 @@ class Cursor(Client):
         if report.get("is_interrupt") or report.get("failure_type") == "permission_denied":
             return None
         if report["hook_event_name"] == "postToolUseFailure":
-            return "tool_error", text_of(report.get("error_message") or report.get("error"))
+            return "tool_error", flatten(report.get("error_message") or report.get("error"))
         reply: Any = report.get("tool_output")
         with suppress(ValueError, TypeError):
             reply = json.loads(reply)
@@ -1621,14 +1624,14 @@ class Cursor(Client):
 CLIENTS = {client.name: client for client in (Client, Codex, Gemini, Cursor)}
 
 
-def text_of(value: Any) -> str:
+def flatten(value: Any) -> str:
     """Flatten a tool's result. Output stands bare, and anything else behind its name."""
     if isinstance(value, dict):
         bare = ("stdout", "stderr", "output", "text", "content")
-        texts = [(name, text_of(item)) for name, item in value.items()]
+        texts = [(name, flatten(item)) for name, item in value.items()]
         value = [text if name in bare else f"{name}: {text}" for name, text in texts if text]
     if isinstance(value, list):
-        return "\n".join(filter(None, map(text_of, value)))
+        return "\n".join(filter(None, map(flatten, value)))
     return str(value or "")
 
 
@@ -1636,9 +1639,9 @@ def plain_outcome(response: Any) -> Outcome:
     if response is None:
         return "result_unknown", ""
     if not isinstance(response, dict):
-        return "tool_call", text_of(response)
+        return "tool_call", flatten(response)
     failed = any(response.get(name) for name in ("error", "isError", "exitCode", "exit_code"))
-    return "tool_error" if failed else "tool_call", text_of(response | {"exitCode": 0})
+    return "tool_error" if failed else "tool_call", flatten(response | {"exitCode": 0})
 
 
 def hook(arguments: list[str]) -> None:
@@ -1649,7 +1652,7 @@ def hook(arguments: list[str]) -> None:
         data = sys.stdin.buffer.read(MAX_INPUT + 1)
         if len(data) > MAX_INPUT:
             raise ValueError(f"the payload is over {MAX_INPUT:,} bytes")
-        client = client_from(arguments)
+        client = parse_hook_flags(arguments)
         answer = answer_hook(client, json.loads(data.decode(json.detect_encoding(data), "replace")))
     except Exception as error:
         print(printable(f"need-coffee: hook skipped: {error}"), file=sys.stderr)
@@ -1659,7 +1662,7 @@ def hook(arguments: list[str]) -> None:
         print(json.dumps(answer), flush=True)
 
 
-def client_from(arguments: list[str]) -> Client:
+def parse_hook_flags(arguments: list[str]) -> Client:
     """Read the hook's flags without argparse, which is slow to import."""
     flags = re.sub("(--client|--ignore)\0", r"\1=", "\0".join(arguments)).split("\0")
     others = [flag for flag in flags if flag.partition("=")[0] not in FLAGS]
@@ -1674,7 +1677,7 @@ def answer_hook(client: Client, payload: Any) -> JsonObject:
     conversation = isinstance(payload, dict) and payload.get(client.conversation)
     if not (conversation and isinstance(conversation, str) and payload.get("hook_event_name")):
         raise ValueError(f"the payload needs {client.conversation} and hook_event_name")
-    run_id = "/".join(filter(None, (conversation, text_of(payload.get("agent_id")))))
+    run_id = "/".join(filter(None, (conversation, flatten(payload.get("agent_id")))))
     ids = check_arguments({"agent_id": client.name, "run_id": run_id}, IDS)
     moment = payload["hook_event_name"]
     reaction = client.reactions[moment](client, ids, payload) if moment in client.reactions else {}
@@ -1689,10 +1692,11 @@ def answer_hook(client: Client, payload: Any) -> JsonObject:
 
 
 def before_call(client: Client, ids: Ids, payload: JsonObject) -> Reaction:
-    call = call_in(payload)
+    call = parse_call(payload)
     if client.ignores(call["tool_name"]) or not is_dead_end(read_run(ids, HOOK_PATIENCE), call):
         return {}
-    line = f"need-coffee denied {name_of(call)}, which kept repeating. Your next message lifts it."
+    line = f"need-coffee denied {quote_call(call)}, which kept repeating."
+    line += " Your next message lifts it."
     return {"to_model": DENIAL, "to_person": line, "dead_end": True}
 
 
@@ -1700,14 +1704,14 @@ def after_calls(client: Client, ids: Ids, payload: JsonObject) -> Reaction:
     """Record each call that no other event or entry has reported, and pass on fresh advice."""
     if payload.get("tool_name") in client.handovers:
         run = read_run(ids, HOOK_PATIENCE)
-        return {"to_model": word_of([run])} if run.status == "blocked" else {}
+        return {"to_model": subagent_notice([run])} if run.status == "blocked" else {}
     is_batch = payload["hook_event_name"] == "PostToolBatch"
     reports = payload.get("tool_calls", []) if is_batch else [payload]
     calls = [call for report in reports if (call := finished_call(client, ids, report))]
     if not calls:
         return {}
     latest = None
-    with changing(ids, HOOK_PATIENCE) as (db, run):
+    with editing_run(ids, HOOK_PATIENCE) as (db, run):
         subagents, was_blocked = newly_blocked_subagents(db, ids), run.status == "blocked"
         for call_id, event, observed in calls:
             if call_id not in run.call_ids:
@@ -1719,23 +1723,23 @@ def after_calls(client: Client, ids: Ids, payload: JsonObject) -> Reaction:
             run.this_round = []
         if due := is_worth_telling(run) and run.advice["action"] not in run.hushed:
             run.hushed[run.advice["action"]] = REMIND_EVERY
-    if latest and is_worth_telling(run):  # Now that the run is saved, its advice may quote.
+    if latest and is_worth_telling(run):  # Quote the call only now, so that it is not stored.
         run.advice["reason"] = explain(*latest)
     advice = advice_text(client, run, payload) if due else ""
     return {
-        "to_model": f"{advice}\n{word_of(subagents)}".strip(),
+        "to_model": f"{advice}\n{subagent_notice(subagents)}".strip(),
         "to_person": "" if was_blocked else line_if_blocked(run),
         "dead_end": any(is_dead_end(run, event) for _, event, _ in calls),
     }
 
 
 def on_prompt(client: Client, ids: Ids, payload: JsonObject) -> Reaction:
-    """If it is a person's, start afresh, in any blocked subagent too. The words are not kept."""
+    """A person's prompt ends the loops of the run and its subagents. Its text is not kept."""
     if payload.get("agent_id"):  # A subagent's brief.
         return {}
-    with changing(ids, HOOK_PATIENCE) as (db, run):
-        if re.match(r"\s*<[\w-]*notification\b", text_of(payload.get("prompt"))):
-            return {"to_model": word_of(newly_blocked_subagents(db, ids))}
+    with editing_run(ids, HOOK_PATIENCE) as (db, run):
+        if re.match(r"\s*<[\w-]*notification\b", flatten(payload.get("prompt"))):
+            return {"to_model": subagent_notice(newly_blocked_subagents(db, ids))}
         sent = payload.get("timestamp") or now()
         if any(abs(seconds_between(end, sent) or 0) < RETRY_SECONDS for end in run.turn_ended):
             return {}
@@ -1752,7 +1756,7 @@ def on_start(client: Client, ids: Ids, payload: JsonObject) -> Reaction:
     """Hand the last checkpoint back to a session that was resumed or compacted."""
     if payload.get("source") in ("startup", "clear"):
         return {}
-    with changing(ids, HOOK_PATIENCE) as (_, run):
+    with editing_run(ids, HOOK_PATIENCE) as (_, run):
         run.turn_ended, run.lines_seen = [], ""  # The model may have to read things anew.
     checkpoint = run.last_checkpoint or {}
     lines = [f"{name}: {quote(text)}" for name in CHECKPOINT if (text := checkpoint.get(name))]
@@ -1761,15 +1765,15 @@ def on_start(client: Client, ids: Ids, payload: JsonObject) -> Reaction:
 
 
 def on_end(client: Client, ids: Ids, payload: JsonObject) -> Reaction:
-    with changing(ids, HOOK_PATIENCE) as (_, run):
-        if client.name == "gemini":  # Only its speed tells a stop hook's retry from a person's.
+    with editing_run(ids, HOOK_PATIENCE) as (_, run):
+        if client.name == "gemini":  # A prompt that follows at once is a stop hook's retry.
             run.turn_ended = [payload.get("timestamp") or now(), now()]
     return {"to_person": line_if_blocked(run)}
 
 
-def call_in(report: JsonObject) -> Event:
+def parse_call(report: JsonObject) -> Event:
     """A call's name and arguments, without those that a model varies while repeating itself."""
-    if not (tool := text_of(report.get("tool_name"))):
+    if not (tool := flatten(report.get("tool_name"))):
         raise ValueError("the payload needs tool_name")
     given = report.get("tool_input")
     if isinstance(given, dict):
@@ -1780,13 +1784,13 @@ def call_in(report: JsonObject) -> Event:
             given = kept["command"]
         else:
             given = json.dumps(kept, sort_keys=True, ensure_ascii=False)
-    command = shorten(text_of(given), MAX_TEXT)
+    command = shorten(flatten(given), MAX_TEXT)
     return check_arguments({"tool_name": tool, "command": command}, EVENT)
 
 
 def finished_call(client: Client, ids: Ids, report: JsonObject) -> Finished | None:
     """A call with its id, if it has one. None if it is left out, or never ran to its end."""
-    event = call_in(report)
+    event = parse_call(report)
     if not (outcome := client.outcome(report)):
         return None
     event["event_type"], text = outcome
@@ -1799,7 +1803,7 @@ def finished_call(client: Client, ids: Ids, report: JsonObject) -> Finished | No
     if event["tool_name"].endswith("coffee_take_break") and given:
         # Saved under other ids or none, a checkpoint would not come back to this conversation.
         event = break_event(check_arguments(given, IDS | CHECKPOINT))
-        if ids_of(event) == ids:
+        if pick_ids(event) == ids:
             return None
     elif event["tool_name"].endswith(tuple(TOOLS)) or client.ignores(event["tool_name"]):
         return None
@@ -1832,15 +1836,15 @@ def newly_blocked_subagents(db: Db, parent: Ids) -> list[Run]:
 
 
 def is_worth_telling(run: Run) -> bool:
-    if run.advice["action"] == "backoff":  # A few quick looks at a build are nobody's business.
+    if run.advice["action"] == "backoff":  # A few quick polls need no advice. A rate limit does.
         return not 0 < run.waits.get("hasty_polls", 0) < 14 or "rate_limits" in run.waits
     return run.advice["severity"] in ("high", "critical")
 
 
 def advice_text(client: Client, run: Run, payload: JsonObject) -> str:
-    advice = recovery_of(run)
+    advice = recovery_reply(run)
     steps = " ".join(advice["next_steps"])
-    if not has_server(client, text_of(payload.get("cwd"))):
+    if not has_server(client, flatten(payload.get("cwd"))):
         steps = steps.replace("with coffee_take_break", "in your next message")
     wait = f" Cooldown: {advice['cooldown_seconds']} s." if advice["cooldown_seconds"] else ""
     return (
@@ -1850,7 +1854,7 @@ def advice_text(client: Client, run: Run, payload: JsonObject) -> str:
     )
 
 
-def word_of(blocked_subagents: list[Run]) -> str:
+def subagent_notice(blocked_subagents: list[Run]) -> str:
     word = "need-coffee: a subagent is blocked, whatever it reports. Check it, or ask the person."
     return "\n".join(f"{word} {EVIDENCE_IS} {run.advice['reason']}" for run in blocked_subagents)
 
@@ -1893,7 +1897,7 @@ def hook_command(client: Client) -> str:
     return f"& {command}" if command.startswith('"') and client.name != "cursor" else command
 
 
-def files_of(client: Client, project: str = "") -> list[str]:
+def config_files(client: Client, project: str = "") -> list[str]:
     """Where a client keeps its hooks, and where its servers: for the user, or for that folder."""
     folder, files = os.path.expanduser("~"), list(client.files)
     if project:
@@ -1903,7 +1907,7 @@ def files_of(client: Client, project: str = "") -> list[str]:
     return [os.path.abspath(os.path.join(folder, file)) for file in files]
 
 
-def setups_of(client: Client, files: list[str]) -> dict[str, JsonObject]:
+def file_setups(client: Client, files: list[str]) -> dict[str, JsonObject]:
     hooks = {moment: client.entry(moment, hook_command(client)) for moment in client.reactions}
     setups: dict[str, JsonObject] = {file: {} for file in files}
     setups[files[0]]["hooks"] = hooks
@@ -1924,7 +1928,7 @@ def refuse_a_cache() -> None:
 
 
 @contextmanager
-def trouble_with(file: str, advice: str = "") -> Iterator[None]:
+def blaming_file(file: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError, TypeError, AttributeError, RecursionError) as error:
@@ -1967,9 +1971,9 @@ def parse_settings(file: str, text: str) -> Any:
     return json.loads(text.rstrip() or "{}", object_pairs_hook=without_repeats)
 
 
-def setting(file: str, name: str) -> Any:
+def read_setting(file: str, name: str) -> Any:
     """Look up a dotted name. Only Gemini CLI allows comments, which a change would lose."""
-    with trouble_with(file):
+    with blaming_file(file):
         text = read_text(file) or ""
         if file.endswith(os.path.normpath(Gemini.files[0])):
             text = re.sub(JSON_COMMENT, r"\1", text)
@@ -1997,7 +2001,7 @@ def with_hook(entries: list[Any], wanted: JsonObject | None) -> list[Any]:
     return [*kept, wanted] if wanted else kept
 
 
-def put(settings: JsonObject, name: str, value: Any) -> None:
+def set_or_drop(settings: JsonObject, name: str, value: Any) -> None:
     """Set a value, or drop the one that we have emptied. What was empty before stays."""
     if value:
         settings[name] = value
@@ -2015,12 +2019,12 @@ def with_setup(file: str, text: str, setup: JsonObject) -> str:
     hooks, servers = {**settings.get("hooks", {})}, {**settings.get("mcpServers", {})}
     for moment in [*hooks, *wanted]:
         if isinstance(entries := hooks.get(moment, []), list):
-            put(hooks, moment, with_hook(entries, wanted.get(moment)))
+            set_or_drop(hooks, moment, with_hook(entries, wanted.get(moment)))
         elif moment in wanted:
             raise ValueError(f"its {moment} is not a list")
-    put(servers, SERVER, server and servers.get(SERVER, {}) | server)
-    put(settings, "hooks", hooks)
-    put(settings, "mcpServers", servers)
+    set_or_drop(servers, SERVER, server and servers.get(SERVER, {}) | server)
+    set_or_drop(settings, "hooks", hooks)
+    set_or_drop(settings, "mcpServers", servers)
     if settings == before:
         return text
     indent = re.search(r"\n([ \t]+)", text)
@@ -2033,10 +2037,11 @@ def with_server_table(file: str, text: str, server: JsonObject) -> str:
     expected = parse_settings(file, text)
     servers = expected.setdefault("mcp_servers", {})
     old = servers.get(SERVER, {})
+    # "required" is dropped: if such a server cannot start, neither can Codex.
     new = server and {key: value for key, value in (old | server).items() if key != "required"}
-    if new == old:  # A required server that cannot start would keep Codex from starting.
+    if new == old:
         return text
-    put(servers, SERVER, new)
+    set_or_drop(servers, SERVER, new)
     text = re.sub(rf"(?:^\r?\n)?{OUR_TABLE}[.\]]{TABLE_BODY}", "", text, flags=re.MULTILINE)
     if server:
         lines = [f"{key} = {toml_value(value)}\n" for key, value in servers[SERVER].items()]
@@ -2052,9 +2057,9 @@ def toml_value(value: Any) -> str:
     return "{" + ", ".join(f"{toml_value(key)} = {toml_value(value[key])}" for key in value) + "}"
 
 
-def plan_for(file: str, setup: JsonObject, usual: JsonObject) -> dict[str, str | None]:
+def plan_changes(file: str, setup: JsonObject, usual: JsonObject) -> dict[str, str | None]:
     """The new text of a file and of its backup, in the order of writing. None means no file."""
-    # Settings can hold passwords, and git would not ignore a backup beside them.
+    # The backup is private, since settings can hold passwords. 0.2.0 left it beside the file.
     beside, name = f"{file}.need-coffee.bak", f"{digest(file)}-{os.path.basename(file)}.bak"
     private = os.path.join(os.path.expanduser("~"), ".agent_need_coffee", name)
     original, backup = read_text(file), read_text(beside) or read_text(private)
@@ -2071,16 +2076,16 @@ def plan_for(file: str, setup: JsonObject, usual: JsonObject) -> dict[str, str |
 def set_up(client: Client, project: str, parts: list[str]) -> None:
     """Bring a client's files to these parts of their setups: all or, by undoing the rest, none."""
     advice = f" No file was changed. `need-coffee config {client.name}` prints what to edit in."
-    files, plan = files_of(client, project), dict[str, str | None]()
-    for file, setup in setups_of(client, files).items():
+    files, plan = config_files(client, project), dict[str, str | None]()
+    for file, setup in file_setups(client, files).items():
         wanted = {part: setup[part] for part in parts if part in setup}
-        with trouble_with(file, advice):
-            plan |= plan_for(file, wanted, usual=setups_of(type(client)(), files)[file])
+        with blaming_file(file, advice):
+            plan |= plan_changes(file, wanted, usual=file_setups(type(client)(), files)[file])
     changes = {file: text for file, text in plan.items() if text != read_text(file)}
     with ExitStack() as undo:
         for file, text in changes.items():
             old = read_text(file)
-            with trouble_with(file, advice):
+            with blaming_file(file, advice):
                 write_text(file, text)
             undo.callback(write_text, file, old)
         undo.pop_all()
@@ -2093,7 +2098,8 @@ def install(name: str, flags: list[str], project: str) -> None:
     """Add the hooks and the server to a client's settings."""
     refuse_a_cache()
     client, parts = CLIENTS[name](flags), ["header", "hooks", "server"]
-    if failure_of([sys.executable, "-c", "from importlib.metadata import version; version('mcp')"]):
+    find_sdk = "from importlib.metadata import version; version('mcp')"
+    if try_command([sys.executable, "-c", find_sdk]):
         print("The server is left out, since this Python lacks the package mcp.")
         parts.remove("server")
     set_up(client, project, parts)
@@ -2110,30 +2116,31 @@ def config(name: str, flags: list[str]) -> None:
     """Print the settings that `install` would add, to paste yourself."""
     refuse_a_cache()
     client = CLIENTS[name](flags)
-    for file, setup in setups_of(client, [f"~/{file}" for file in client.files]).items():
+    for file, setup in file_setups(client, [f"~/{file}" for file in client.files]).items():
         print(f"# Merge into {file}\n{with_setup(file, '', setup)}")
 
 
 def has_server(client: Client, project: str) -> bool:
+    files = [config_files(client, folder)[1] for folder in ("", project)]
     with suppress(CoffeeError):
-        return any(setting(files_of(client, folder)[1], client.server) for folder in ("", project))
+        return any(read_setting(file, client.server) for file in files)
     return False
 
 
 def switched_off(client: Client) -> str:
     """Name any setting that keeps a client from running hooks here. A later file overrides."""
-    files = [*files_of(client), *files_of(client, "."), ".claude/settings.local.json"]
+    files = [*config_files(client), *config_files(client, "."), ".claude/settings.local.json"]
     found = {}
     for file, switch in product(files, client.switches):
         name, off = switch.split("=")
         with suppress(CoffeeError):
-            if (value := setting(file, name)) != {}:
+            if (value := read_setting(file, name)) != {}:
                 is_off = re.match(off, json.dumps(value))
                 found[name] = f"Hooks are switched off: change {name} in {file}." if is_off else ""
     return " ".join(filter(None, found.values()))
 
 
-def failure_of(command: str | list[str], given: str = "", **variables: str) -> str:
+def try_command(command: str | list[str], given: str = "", **variables: str) -> str:
     """Run a command. If it fails, return its last words."""
     from subprocess import run
 
@@ -2150,7 +2157,7 @@ def try_hook(client: Client, command: str) -> str:
     payload = json.dumps({client.conversation: "doctor", "hook_event_name": client.prompt})
     line = command.removeprefix("& ")  # That is for PowerShell, which this shell is not.
     with tempfile.TemporaryDirectory() as folder:
-        said = failure_of(line, payload, AGENT_NEED_COFFEE_DB=os.path.join(folder, "trial"))
+        said = try_command(line, payload, AGENT_NEED_COFFEE_DB=os.path.join(folder, "trial"))
         return "" if os.listdir(folder) else f"It does not run: {said or 'it records nothing'}"
 
 
@@ -2162,13 +2169,13 @@ def try_store() -> None:
         db.rollback()
 
 
-def examine(name: str, project: str) -> str:
+def check_install(name: str, project: str) -> str:
     """Say what is installed for the user, or for that folder. Any trouble is raised."""
-    file, server_file = files_of(CLIENTS[name](), project)
-    with trouble_with(file):
+    file, server_file = config_files(CLIENTS[name](), project)
+    with blaming_file(file):
         hooks = [
             (moment, hook["command"])
-            for moment, entries in setting(file, "hooks").items()
+            for moment, entries in read_setting(file, "hooks").items()
             for entry in (entries if isinstance(entries, list) else [])
             for hook in (entry.get("hooks", [entry]) if isinstance(entry, dict) else [])
             if is_ours(hook)
@@ -2183,12 +2190,12 @@ def examine(name: str, project: str) -> str:
         return f"{found}; not tried, since another copy wrote it"
     try_store()
     troubles = [switched_off(client), *(try_hook(client, command) for command in commands)]
-    with trouble_with(server_file):
-        server = setting(server_file, client.server)
+    with blaming_file(server_file):
+        server = read_setting(server_file, client.server)
         if server.get("required"):
             troubles.append("Its server is `required`, which can stop the client: `install` again.")
         words = [server.get("command"), *server.get("args", [])]
-        if words[0] and not project and (said := failure_of(words)):
+        if words[0] and not project and (said := try_command(words)):
             troubles.append(f"Its server does not start: {said}")
     if any(troubles):
         raise CoffeeError("broken_hook", " ".join([f"{found}.", *filter(None, troubles)]))
@@ -2202,9 +2209,10 @@ def doctor() -> None:
     healthy = True
     for name in CLIENTS:
         client, findings = CLIENTS[name](), list[str]()
-        for project in [""] if files_of(client)[0] == files_of(client, ".")[0] else ["", "."]:
+        is_at_home = config_files(client)[0] == config_files(client, ".")[0]
+        for project in [""] if is_at_home else ["", "."]:
             try:
-                findings += filter(None, [examine(name, project)])
+                findings += filter(None, [check_install(name, project)])
             except CoffeeError as error:
                 findings.append(str(error))
                 healthy = False
@@ -2269,7 +2277,7 @@ def show_runs(as_json: bool) -> None:
 
 def show_timeline(run: str, limit: int, as_json: bool) -> None:
     """Show a run's events, advice and checkpoints."""
-    timeline = timeline_of(run.encode(errors="replace").decode(), limit)
+    timeline = read_timeline(run.encode(errors="replace").decode(), limit)
     if as_json:
         print(json.dumps(timeline, indent=2))
         return
@@ -2290,7 +2298,7 @@ def watch() -> None:
             newest = db.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0]
             last = newest - 10 if last is None else min(last, newest)  # A new store starts low.
             query = "SELECT * FROM events WHERE id > ? ORDER BY id LIMIT 500"
-            events = [event_from(row) for row in db.execute(query, [last])]
+            events = [decode_event(row) for row in db.execute(query, [last])]
         for event in events:  # Nothing is held while printing: a paused pager blocks no writer.
             label = f"{event['created_at'][11:19]}  {event['agent_id']}  {event['run_id']}"
             print_event(f"{label}  #{event['event_id']}", event)

@@ -43,7 +43,7 @@ class ServiceError(Exception):
 
 class Outcome(NamedTuple):
     changes: State
-    refused: Refusal | None = None  # Why it is no step, if it is none.
+    refused: Refusal | None = None  # Why it failed, if it did.
     output: Output | None = None
     returned: str | None = None  # What the action returned, as text, if that is not JSON.
     overdue: bool = False  # Whether the action is still at work.
@@ -106,11 +106,11 @@ def perform(call: Call, state: State) -> Outcome:
     except ServiceError as error:
         message = f"'{call.action}' ran, and its service reported an error, which is in `output`."
         failure = refusal("service_error", f"{message} It may have done part of its work.")
-        return outcome_of(call, error.output)._replace(changes={}, refused=failure)
-    return outcome_of(call, result)
+        return check_result(call, error.output)._replace(changes={}, refused=failure)
+    return check_result(call, result)
 
 
-def outcome_of(call: Call, result: object) -> Outcome:
+def check_result(call: Call, result: object) -> Outcome:
     if call.is_free_read and not isinstance(result, Output):
         result = Output(result)  # It can change nothing, so all that it returns is for the model.
     changes, output = result, None
@@ -124,10 +124,10 @@ def outcome_of(call: Call, result: object) -> Outcome:
     except (TypeError, ValueError, RecursionError) as error:
         message = f"What '{call.action}' returned cannot be kept: {printable(str(error))}."
         refused = action_error(message, type(error).__name__)
-        return Outcome({}, refused, returned=as_text(result))
+        return Outcome({}, refused, returned=safe_repr(result))
 
 
-def as_text(value: object) -> str:
+def safe_repr(value: object) -> str:
     with suppress(Exception):  # A __repr__ is the author's code too.
         return shorten(printable(repr(value)), MAX_RETURNED)
     return f"(a {type(value).__name__} that cannot be shown)"
@@ -139,8 +139,8 @@ def returned_text(outcome: Outcome) -> str | None:
     return brief(outcome.changes, MAX_RETURNED)
 
 
-def tries_to_record(call: Call, outcome: Outcome) -> Iterator[Outcome]:
-    """The outcome a few times over, and then as text, in case it is too large for an entry."""
+def outcomes_to_record(call: Call, outcome: Outcome) -> Iterator[Outcome]:
+    """What to record at each try: the outcome, and at last its text, in case it is too large."""
     yield from [outcome] * RECORD_TRIES
     if not outcome.refused:
         message = f"What '{call.action}' returned could not be recorded."
@@ -148,10 +148,10 @@ def tries_to_record(call: Call, outcome: Outcome) -> Iterator[Outcome]:
 
 
 def has_acted(call: Call, outcome: Outcome) -> bool | None:
-    """What an outcome says of whether the world was changed. None is that nobody knows."""
+    """Whether the action changed the world, or None if nobody knows."""
     if outcome.refused is None or outcome.returned:
         return True
-    # An action's own Refusal is its word that this try did nothing. It says nothing of another.
+    # By raising a Refusal, an action says that this try did nothing. An earlier try still may have.
     if outcome.refused.error in ("validation_failed", "unavailable") and not call.is_repeat:
         return False
     return None
@@ -179,16 +179,16 @@ STARTING_THE_LOOP = threading.Lock()
 
 
 @cache
-def event_loop_of(process: int, name: str) -> Any:
+def named_event_loop(process: int, name: str) -> Any:
     """One loop for every async action, since a client that they share is tied to its loop."""
     import asyncio
 
     loop = asyncio.new_event_loop()
-    threading.Thread(target=run_for_good, args=[loop], daemon=True).start()
+    threading.Thread(target=keep_loop_running, args=[loop], daemon=True).start()
     return loop
 
 
-def run_for_good(loop: Any) -> None:
+def keep_loop_running(loop: Any) -> None:
     while not loop.is_closed():
         with suppress(SystemExit, KeyboardInterrupt):  # The task that raised it passes it on.
             loop.run_forever()
@@ -199,5 +199,5 @@ def start_on_loop(name: str, coroutine: Coroutine[Any, Any, Any]) -> Any:
     import asyncio
 
     with STARTING_THE_LOOP:
-        loop = event_loop_of(os.getpid(), name)
+        loop = named_event_loop(os.getpid(), name)
     return asyncio.run_coroutine_threadsafe(coroutine, loop)

@@ -21,36 +21,36 @@ from dict_machine.session import (
 )
 from dict_machine.text import inputs_as_sent
 from dict_machine.values import State, as_state
-from ledger import Entry, Ledger, digest, from_now, key_hash_of, trusted
+from ledger import Entry, Ledger, digest, from_now, read_key_hash, trusted
 
 
 def with_approval(ledger: Ledger, call: Call, by: str) -> Call:
-    """The call, with the approval that covers it, or marked as waiting for one, if it needs one."""
+    """The call with the approval that covers it. If it needs one and has none, it `waits`."""
     session, machine = call.session, call.session.machine
     if call.is_repeat or call.is_free_read:
         return call
     for request, answer in session.rejected:
-        if asks_for(request, call):
+        if is_requested(request, call):
             raise rejection_refusal(answer)
     # Either of these may refuse the call, approved or not.
     rule_asks = approval_rule_asks(call)
     reason = machine.reason_to_ask(ledger, call.action, call.inputs)
     for request in session.live_requests:
-        if asks_for(request, call):  # It is the same work, even if it now comes without its key.
-            call = call._replace(key_hash=call.key_hash or key_hash_of(request))
+        if is_requested(request, call):  # It is the same work, even without its key.
+            call = call._replace(key_hash=call.key_hash or read_key_hash(request))
     for request, _ in session.approved:
-        if asks_for(request, call):  # What runs is what the person was shown.
+        if is_requested(request, call):  # What runs is what the person was shown.
             return call._replace(approval=request["seq"], inputs=inputs_as_sent(request))
     if not (rule_asks or reason):
         return call._replace(exempt=call.action in machine.approvals)
     if not reason and (seq := covering_request(machine, ledger, call.action, call.inputs, by)):
         return call._replace(approval=seq, lasting=True)
-    if session.waiting and asks_for(session.waiting, call):
+    if session.waiting and is_requested(session.waiting, call):
         raise awaiting_approval(session.waiting)
     return call._replace(waits=True, asked_because=reason)
 
 
-def asks_for(request: Entry, call: Call) -> bool:
+def is_requested(request: Entry, call: Call) -> bool:
     machine = call.session.machine
     is_same = is_same_call(machine, call.action, call.inputs, request)
     return is_same and is_for_this_target(machine, request)
@@ -63,7 +63,7 @@ def approval_rule_asks(call: Call) -> bool:
     culprit = f"The approval rule '{rule.__name__}'"
     with catch_user_errors(culprit, call.inputs):
         needed = rule(call.session.state, as_state(call.inputs))
-    if not isinstance(needed, bool):  # Or a forgotten `return` would wave the call through.
+    if not isinstance(needed, bool):  # A forgotten `return` must not skip the approval.
         raise action_error(f"{culprit} must return True or False.", "TypeError")
     return needed
 
@@ -118,7 +118,7 @@ def cover_deadline(machine: Machine, lasts: object) -> str:
 
 
 def cover_end(machine: Machine, approval: Entry) -> str:
-    """When a lasting approval ends, by its own word or by today's limit."""
+    """When a lasting approval ends: as recorded, or sooner if approval_lifetime is now shorter."""
     limit = deadline_after(approval["ts"], machine.approval_lifetime)
     return str(min(filter(None, [approval["covers_until"], limit])))
 
@@ -146,7 +146,7 @@ def covering_request(
 
 
 def was_rejected(machine: Machine, ledger: Ledger, action: str, inputs: State) -> bool:
-    """In any session. Or a fork would be enough to run it, under a lasting approval."""
+    """Look in every session, or else a fork could run a rejected call under a lasting approval."""
     since = earliest_live_request(machine)
     for answer in ledger.matching("action", "reject", newest=True):
         if answer["ts"] < since:

@@ -19,7 +19,7 @@ from dict_machine.session import (
     session_of,
     unknown_session,
 )
-from ledger import Entry, Ledger, LedgerError, key_hash_of, trusted
+from ledger import Entry, Ledger, LedgerError, read_key_hash, trusted
 
 MAX_HELD = 100  # unfinished sessions that are remembered for one caller
 
@@ -35,15 +35,15 @@ class CallerSessions:
     """What the gate remembers of a caller between calls."""
 
     last: str | None = None  # The session that it used last.
-    held: tuple[str, ...] = ()  # Those that it has used, and that were not over by then.
+    held: tuple[str, ...] = ()  # The sessions that it has used and left unfinished.
 
-    def move_to(self, session: Session) -> None:
-        self.let_go(session.session_id)
+    def make_current(self, session: Session) -> None:
+        self.forget(session.session_id)
         self.last = session.session_id
         if not session.is_over:
             self.held = (*self.held, session.session_id)[-MAX_HELD:]
 
-    def let_go(self, session_id: object) -> None:
+    def forget(self, session_id: object) -> None:
         self.last = None if self.last == session_id else self.last
         self.held = tuple(other for other in self.held if other != session_id)
 
@@ -66,14 +66,14 @@ class Caller:
         self.sessions = CallerSessions()
         self.tool_call: Attempt | None = None  # If this is an agent's own tool, the call of it.
 
-    def bound_to(self, machine: Machine, ledger: Ledger) -> "Caller":
+    def bind(self, machine: Machine, ledger: Ledger) -> "Caller":
         """The same caller, with the same sessions, on one connection to the store."""
         bound = copy(self)
         bound.machine, bound.ledger = machine, ledger
         return bound
 
-    def as_a_tool(self, attempt: Attempt) -> "Caller":
-        """A tool is one program. It starts in the session that was meant, and keeps to its own."""
+    def inside_tool(self, attempt: Attempt) -> "Caller":
+        """The caller inside an agent's own tool. It starts in the session that the call meant."""
         tool, meant = copy(self), self.resolve_session_id(attempt)
         tool.tool_call = attempt
         tool.sessions = CallerSessions(None if meant is None else str(meant), self.sessions.held)
@@ -145,7 +145,7 @@ class Caller:
         others = set(self.usual_session_ids()) - {session.session_id}
         held = self.held_sessions() if others and not attempt.names_a_session else []
         if not any(other.last_step for other in held if other.session_id in others):
-            self.sessions.move_to(session)
+            self.sessions.make_current(session)
 
     def _current_sessions(self) -> list[Session]:
         """A finished session takes no more steps, so it is current only if a tool was given it."""
@@ -162,7 +162,7 @@ class Caller:
             if not entry["session"]:
                 continue
             session = load(self.machine, self.ledger, entry["session"])
-            # A rejected or lapsed request leaves its key free, but still leads its own retry here.
+            # A rejected or lapsed request frees its key, but a retry of it still belongs here.
             is_newest_ask = entry["kind"] == "request" and entry["seq"] > session.position_seq
             is_retry = is_newest_ask and attempt_repeats(self.machine, attempt, entry)
             if is_retry or use_of_key(self.ledger, session, attempt.key_hash):
@@ -174,7 +174,7 @@ class Caller:
         if not (machine.kinds.get(action) in EFFECT_KINDS or action in machine.approvals):
             return None
         if session.running or session.doubt or session.is_over:
-            return None  # Its own session has something to say first.
+            return None  # The caller's own session must refuse the call.
         try:
             label = call_label(session, action, check_inputs(machine, action, attempt))
         except Refusal:
@@ -182,13 +182,13 @@ class Caller:
         found = {}
         for entry in map(trusted, self._pending_with_label(label)):
             other = load(machine, self.ledger, entry["session"])
-            standing = standing_of(other, entry)
+            standing = open_status(other, entry)
             if standing == "effect" and action in machine.once and session.last_step:
-                return None  # `once` answers first, and its caller stays in the session it chose.
+                return None  # `once` will refuse it, and the caller can stay in its own session.
             if standing and self.may_see(other):
                 found["own" if other.session_id == session.session_id else standing] = other
-        weightiest_first = "own", "effect", "rejected", "approved", "waiting"
-        return next((found[standing] for standing in weightiest_first if standing in found), None)
+        priorities = "own", "effect", "rejected", "approved", "waiting"
+        return next((found[standing] for standing in priorities if standing in found), None)
 
     def _pending_with_label(self, label: str) -> Iterator[Entry]:
         machine, ledger = self.machine, self.ledger
@@ -203,7 +203,7 @@ class Caller:
         return ledger.labelled_pending(workflow, label, earliest_live_request(machine))
 
 
-def standing_of(session: Session, entry: Entry) -> str | None:
+def open_status(session: Session, entry: Entry) -> str | None:
     """How a request or an intent stands in its session, if it is still open."""
     if not is_for_this_target(session.machine, entry):
         return None
@@ -227,7 +227,7 @@ def use_of_key(ledger: Ledger, session: Session, key_hash: str) -> Entry | None:
     if key_hash in session.used_keys:
         return ledger.entry(session.used_keys[key_hash])
     open_entries = [*session.open_intents, *session.contradictions, *session.live_requests]
-    return next((entry for entry in open_entries if key_hash_of(entry) == key_hash), None)
+    return next((entry for entry in open_entries if read_key_hash(entry) == key_hash), None)
 
 
 def step_with_same_key(ledger: Ledger, session: Session, attempt: Attempt) -> int | None:

@@ -69,7 +69,7 @@ class Call(NamedTuple):
 def read_step(
     machine: Machine, action: object, inputs: object, beside: Mapping[str, Any], **names: object
 ) -> Attempt:
-    """A step's arguments, sorted out. `names` are its session and its idempotency_key."""
+    """Separate a step's inputs from `names`, which are its session and its idempotency_key."""
     try:
         given = merged_inputs(inputs, beside)
         own = machine.schemas.get(action, {}) if isinstance(action, str) else {}
@@ -97,7 +97,7 @@ def check_key(given: object) -> str | None:
 
 
 def check_inputs(machine: Machine, action: str, attempt: Attempt) -> dict[str, Any]:
-    if attempt.unreadable:  # Only now: a wrong step matters more than its inputs.
+    if attempt.unreadable:  # It is raised only now, so that a wrong action is reported first.
         raise attempt.unreadable
     if machine.repairs_inputs:
         owners = {name: owner for owner, schemas in machine.schemas.items() for name in schemas}

@@ -19,9 +19,9 @@ from ledger import (
     Ledger,
     LedgerError,
     canonical,
-    key_hash_of,
-    lock_file_of,
     lock_or_raise,
+    read_key_hash,
+    running_lock_path,
     warn,
 )
 
@@ -51,7 +51,7 @@ def shown_inputs(entry: Entry) -> dict[str, Any]:
     return {"inputs": excerpt(entry["inputs"]), "inputs_cut_short": True}
 
 
-def attempt_of(session: Session, intent: Entry) -> dict[str, Any]:
+def shown_attempt(session: Session, intent: Entry) -> dict[str, Any]:
     """The call that is running or in doubt, as a reply shows it."""
     action = session.machine.name_now(intent["action"])
     return {"seq": intent["seq"], "action": action, **shown_inputs(intent)}
@@ -63,14 +63,15 @@ def in_doubt(attempt: Mapping[str, Any], cause: str) -> Refusal:
     return refusal("in_doubt", message, attempt=attempt)
 
 
-def check_at_rest(session: Session) -> None:
+def check_no_open_action(session: Session) -> None:
     running, doubt = session.running, session.doubt
     if running:
         raise refusal("busy", f"'{running['action']}' (seq {running['seq']}) is still running.")
-    if doubt and doubt["kind"] == "contradiction":
-        raise refusal("in_doubt", doubt["message"], attempt=attempt_of(session, doubt))
     if doubt:
-        raise in_doubt(attempt_of(session, doubt), "Nothing else can follow until that is known.")
+        attempt = shown_attempt(session, doubt)
+        if doubt["kind"] == "contradiction":
+            raise refusal("in_doubt", doubt["message"], attempt=attempt)
+        raise in_doubt(attempt, "Nothing else can follow until that is known.")
 
 
 # ---- Repeating -----------------------------------------------------------------------------------
@@ -87,25 +88,25 @@ def can_repeat(session: Session) -> bool:
     first_try = session.first_tries[doubt["effect_key"]]
     if has_passed(deadline_after(first_try["ts"], machine.key_lifetime)):
         return False
-    return attempt_repeats(machine, Attempt(action, doubt["inputs"]), doubt)  # They still fit.
+    return attempt_repeats(machine, Attempt(action, doubt["inputs"]), doubt)  # Inputs still fit.
 
 
 def repeat_of_doubt(session: Session, attempt: Attempt) -> Call | None:
     """The call that is in doubt, if this is it again. It passed its checks the first time."""
     doubt = session.doubt
     if doubt and can_repeat(session) and attempt_repeats(session.machine, attempt, doubt):
-        key_hash = attempt.key_hash or key_hash_of(doubt)
-        return call_of(session, doubt)._replace(is_repeat=True, key_hash=key_hash)
+        key_hash = attempt.key_hash or read_key_hash(doubt)
+        return doubted_call(session, doubt)._replace(is_repeat=True, key_hash=key_hash)
     return None
 
 
-def call_of(session: Session, doubt: Entry) -> Call:
+def doubted_call(session: Session, doubt: Entry) -> Call:
     return Call(
         session,
         session.machine.name_now(doubt["action"]),
         inputs_as_sent(doubt),
         "effect",
-        key_hash=key_hash_of(doubt),
+        key_hash=read_key_hash(doubt),
         once=doubt.get("once"),
         effect_key=doubt.get("effect_key"),
         approval=doubt.get("approval"),
@@ -120,7 +121,7 @@ def call_of(session: Session, doubt: Entry) -> Call:
 def check_in_doubt(session: Session, seq: int | None = None) -> Entry:
     """The doubt that a person may settle. `seq` is the try that they looked into."""
     if session.running:
-        check_at_rest(session)
+        check_no_open_action(session)
     doubt = session.doubt
     if doubt is None:
         message = f"Session {session.session_id} is {session.status}, not in doubt."
@@ -148,7 +149,7 @@ def check_settlement(happened: bool, changes: State | None) -> State:
 
 def remove_lock_file(ledger: Ledger, intent: Entry) -> None:
     with suppress(OSError):  # A file that is left behind is not locked, and so means nothing.
-        os.unlink(lock_file_of(ledger, intent))
+        os.unlink(running_lock_path(ledger, intent))
 
 
 class RunningLock:
@@ -159,7 +160,7 @@ class RunningLock:
         self.file: io.FileIO | None = None
 
     def take(self, intent: Entry) -> None:
-        path = lock_file_of(self.ledger, intent)
+        path = running_lock_path(self.ledger, intent)
         try:
             self.file = io.FileIO(path, "w", opener=partial(os.open, mode=0o600))
             OPEN_LOCKS.add(self.file)

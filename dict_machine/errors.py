@@ -82,7 +82,7 @@ def is_authors_file(file: str) -> bool:
     return not any(part in file for part in ("dict_machine", *libraries))
 
 
-def place_of(error: BaseException) -> str:
+def error_location(error: BaseException) -> str:
     """The file and line to look at: the deepest one that is the author's, and not a library's."""
     places = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
     not_ours = [place for place in places if "dict_machine" not in place[0]]
@@ -91,7 +91,7 @@ def place_of(error: BaseException) -> str:
     return f"{printable(os.path.basename(file))}:{line}"
 
 
-def crash(culprit: str, error: BaseException) -> Refusal:
+def crash_refusal(culprit: str, error: BaseException) -> Refusal:
     """An exception's text may quote a password or a key, so only stderr gets it."""
     frames = error.__traceback__
     while frames and frames.tb_next and "dict_machine" in frames.tb_frame.f_code.co_filename:
@@ -99,7 +99,7 @@ def crash(culprit: str, error: BaseException) -> Refusal:
     for line in "".join(format_exception(type(error), error, frames)).splitlines():
         warn(line)
     kind = type(error).__name__
-    return action_error(f"{culprit} raised {kind} at {place_of(error)}.", kind)
+    return action_error(f"{culprit} raised {kind} at {error_location(error)}.", kind)
 
 
 @contextmanager
@@ -118,4 +118,4 @@ def catch_user_errors(
         details = {excerpt(str(refused.about or "")) or only_input: reason}
         raise refusal("validation_failed", reason, reason=reason, details=details) from None
     except BaseException as error:  # sys.exit too: it must not end the server.
-        raise crash(culprit, error) from None
+        raise crash_refusal(culprit, error) from None

@@ -6,14 +6,14 @@ from copy import copy
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from dict_machine.actions import Outcome, Runner, tries_to_record
+from dict_machine.actions import Outcome, Runner, outcomes_to_record
 from dict_machine.approvals import awaiting_approval, check_decidable, cover_deadline, with_approval
 from dict_machine.callers import Caller, CallerSessions, step_with_same_key
 from dict_machine.calls import Attempt, Call, read_step
 from dict_machine.effects import (
     RunningLock,
-    check_at_rest,
     check_in_doubt,
+    check_no_open_action,
     check_settlement,
     check_store_is_not_lost,
 )
@@ -33,7 +33,7 @@ from dict_machine.replies import (
     accepted,
     add_retry_hint,
     answered_again,
-    is_lost,
+    lacks_session,
     not_recorded,
     outcome_not_recorded,
     outcome_reply,
@@ -45,7 +45,7 @@ from dict_machine.replies import (
 )
 from dict_machine.rules import check_fork, check_fork_point, check_step
 from dict_machine.schemas import input_schemas
-from dict_machine.session import Session, deadline_in, history_of, load, new_session
+from dict_machine.session import Session, deadline_in, load, new_session, trusted_history
 from dict_machine.values import State, as_state, for_a_client
 from ledger import Ledger, LedgerError, os_user, warn
 
@@ -63,7 +63,7 @@ class Gate:
 
     def __init__(self, machine: Machine, ledger: Ledger, caller: Caller | None = None) -> None:
         self.machine, self.ledger = machine, ledger
-        self.caller = (caller or Caller()).bound_to(machine, ledger)
+        self.caller = (caller or Caller()).bind(machine, ledger)
         self.options = CallOptions()
 
     @property
@@ -135,18 +135,18 @@ class Gate:
         if self.options.approval not in (None, call.approval) and not call.lasting:
             why = f"Request {self.options.approval} was withdrawn or used, or has lapsed."
             raise refusal("not_waiting", f"{why} This call did not run.")
-        # So a tool that fails can always be rolled back.
+        # A tool takes only steps that can be rolled back, in case it fails.
         if in_a_tool and (call.kind not in QUICK_KINDS or call.waits or call.approval):
             why = f"'{call.action}' is an effect, a read or needs approval, so no tool may take it."
             raise refusal("invalid_transition", f"{why} Take it as a step of its own.")
 
     def _answer_again(self, session: Session, seq: int) -> Reply:
-        self.caller.sessions.move_to(session)
+        self.caller.sessions.make_current(session)
         return answered_again(self.caller, session, seq)
 
     def _ask_a_person(self, call: Call) -> Reply:
         request = record_request(self.ledger, call)
-        self.caller.sessions.move_to(call.session)
+        self.caller.sessions.make_current(call.session)
         waits = awaiting_approval(request)
         return refused_reply(self.caller, call.action, waits, call.session, request)
 
@@ -155,16 +155,16 @@ class Gate:
             return call
         intent = record_intent(self.ledger, call)
         lock.take(intent)
-        self.caller.sessions.move_to(call.session)
+        self.caller.sessions.make_current(call.session)
         return call._replace(intent=intent, began_after=call.session.position_seq)
 
     def _record_outcome(self, call: Call, outcome: Outcome) -> Reply:
         if call.kind in QUICK_KINDS:  # The step's own transaction is still open.
             ending = record_outcome(self.ledger, call, outcome)
-            self.caller.sessions.move_to(call.session)
+            self.caller.sessions.make_current(call.session)
             return outcome_reply(self.caller, ending, outcome)
         failures = []
-        for kept in tries_to_record(call, outcome):  # To give up would leave a doubt.
+        for kept in outcomes_to_record(call, outcome):  # To give up would leave a doubt.
             try:
                 with self._transaction():
                     return outcome_reply(self.caller, record_ending(self.ledger, call, kept), kept)
@@ -185,12 +185,12 @@ class Gate:
         """Start a new session. The old one stays on record."""
         attempt = Attempt("reset_session", unknown, session)
 
-        # It does not rest on the current session, so that it is a way out of a damaged one.
+        # This never needs to load the current session, so it is a way out of a damaged one.
         def reset(named: Session) -> Reply:
             checked_inputs({"session": NAME_INPUT}, unknown)
             held = self.caller.held_sessions()
             left = held[-1] if held and not named.session_id else named
-            self.caller.sessions.let_go(self.caller.resolve_session_id(attempt))
+            self.caller.sessions.forget(self.caller.resolve_session_id(attempt))
             return warn_of_open_session(self.begin("reset_session", {}), left)
 
         return self._try(attempt, reset)
@@ -207,14 +207,14 @@ class Gate:
             schemas = {"sequence_id": {"type": "integer"}, "session": NAME_INPUT}
             seq = checked_inputs(schemas, attempt.inputs)["sequence_id"]
             if not old.session_id:
-                old = self._session_with(seq)
-            check_at_rest(old)
+                old = self._session_of_seq(seq)
+            check_no_open_action(old)
             check_fork_point(self.ledger, old, seq)
             return self.take_over(old.session_id, "fork_at", {"sequence_id": seq}, at=seq)
 
         return self._try(attempt, fork, in_usual_session=True)
 
-    def _session_with(self, seq: int) -> Session:
+    def _session_of_seq(self, seq: int) -> Session:
         entry = self.ledger.entry(seq)
         if entry and entry["session"]:
             session = load(self.machine, self.ledger, entry["session"])
@@ -239,7 +239,7 @@ class Gate:
                 return add_retry_hint(reply, self.caller, attempt)
         except LedgerError as error:
             return not_recorded(self.caller, attempt, error)
-        self.caller.sessions.move_to(found)
+        self.caller.sessions.make_current(found)
         return reply
 
     # ---- What an agent builds its own tools from -------------------------------------------------
@@ -253,7 +253,7 @@ class Gate:
 
         def call_it(_: Session) -> Reply:
             inputs = checked_inputs(schemas, given)
-            gate = Gate(self.machine, self.ledger, self.caller.as_a_tool(named))
+            gate = Gate(self.machine, self.ledger, self.caller.inside_tool(named))
             start, culprit = copy(gate.caller.sessions), f"'{tool.__name__}'"
             with catch_user_errors(culprit, inputs, passes=(LedgerError,)), self._writing():
                 reply: Reply = for_a_client(as_state(tool(gate, **inputs)))
@@ -275,7 +275,7 @@ class Gate:
             session = new_session(self.machine, self.ledger, self.caller.name)
             initial = as_state(self.machine.initial | (state or {}))
             write(self.ledger, session, action, inputs, initial=initial, topic=topic)
-            self.caller.sessions.move_to(session)
+            self.caller.sessions.make_current(session)
             return accepted(self.caller, session)
 
     def take_over(
@@ -284,7 +284,7 @@ class Gate:
         """Close a session and go on in a new one, from seq `at` or from where it stopped."""
         with self._writing():
             old = load(self.machine, self.ledger, session)
-            history = history_of(self.ledger, session)
+            history = trusted_history(self.ledger, session)
             kept = [entry for entry in history if at is None or entry["seq"] <= at]
             check_fork(old, undone=history[len(kept) :])
             new = new_session(self.machine, self.ledger, self.caller.name)
@@ -293,8 +293,8 @@ class Gate:
             link = {"inherits": kept[-1]["seq"], "finished": new.finished or None}
             write(self.ledger, new, action, inputs, topic=old.topic, **link)
             new.withdrawn = old.withdrawn
-            self.caller.sessions.let_go(old.session_id)
-            self.caller.sessions.move_to(new)
+            self.caller.sessions.forget(old.session_id)
+            self.caller.sessions.make_current(new)
             return accepted(self.caller, new)
 
     # ---- What only a person may do ---------------------------------------------------------------
@@ -406,7 +406,7 @@ class Gate:
             return not_recorded(self.caller, attempt, error)
 
     def _refuse(self, session: Session, attempt: Attempt, refused: Refusal) -> Reply:
-        has_lost_its_session = is_lost(self.caller, session, refused)
+        has_lost_its_session = lacks_session(self.caller, session, refused)
         if has_lost_its_session:
             refused = session_missing(self.machine, attempt.name)
         entry = record_refusal(self.ledger, session, attempt, refused)

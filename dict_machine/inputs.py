@@ -284,21 +284,21 @@ def json_copy(value: object) -> Any:
     return json.loads(text)
 
 
-def json_schema_in(schema: Schema) -> Schema:
+def json_rules(schema: Schema) -> Schema:
     rules: Schema = schema.get("json", schema)
     return rules
 
 
 def checked_value(schema: Schema, value: object) -> Any:
     """One input's value as the action wants it, or a ValueError that says what it must be."""
-    rules, is_plain = json_schema_in(schema), "json" not in schema
+    rules, is_plain = json_rules(schema), "json" not in schema
     try:
         value = convert(rules, value) if is_plain else json_copy(convert(rules, value))
         for fault in misfits(rules, value):
             raise ValueError(fault)
     except RecursionError:
         raise ValueError(f"is nested more than {MAX_JSON_DEPTH} deep") from None
-    if is_plain:  # Only with "" can a model ask for no text, where the default is some text.
+    if is_plain:  # "" is allowed beside a default, since it is the only way to ask for no text.
         check_plain_limits(value, may_be_blank=value == "" and "default" in schema)
     return value
 
@@ -319,8 +319,8 @@ def is_absent(name: str, value: object) -> bool:
 
 
 def means_default(name: str, schema: Schema, value: object) -> bool:
-    """Whether a value only fills the place of an input with a default, and was not itself meant."""
-    rules = json_schema_in(schema)
+    """Whether a null or a "" stands for the input's default, and is not a value of its own."""
+    rules = json_rules(schema)
     if VERBATIM in rules or not is_absent(name, value):
         return False
     if value is None or "json" in schema or "enum" in rules:
@@ -331,11 +331,11 @@ def means_default(name: str, schema: Schema, value: object) -> bool:
 def recorded_value(schema: Schema, value: object) -> Any:
     """A value that has passed its check before, as the action wants it today."""
     with suppress(ValueError):
-        return convert(json_schema_in(schema), value)
+        return convert(json_rules(schema), value)
     return value
 
 
-def advice_on(name: str, schemas: Mapping[str, Schema], owners: Mapping[str, str]) -> str:
+def stray_input_advice(name: str, schemas: Mapping[str, Schema], owners: Mapping[str, str]) -> str:
     """What to do about an input that is not one. `owners` maps others' inputs to their actions."""
     if name not in owners and (misspelt := nearest(name, schemas)):
         return misspelt
@@ -366,7 +366,7 @@ def checked_inputs(
     ignored = CLIENT_KEYS | (N8N_KEYS if {"toolCallId", "chatInput"} & given.keys() else set())
     strays = (name for name in given if name not in schemas and name not in ignored)
     for name in islice((excerpt(str(name)) for name in strays if given[name] is not None), 20):
-        faults[name] = "is not an input." + advice_on(name, schemas, owners or {})
+        faults[name] = "is not an input." + stray_input_advice(name, schemas, owners or {})
     if faults:
         raise invalid(faults)
     return values
@@ -415,6 +415,6 @@ def example_value(name: str, schema: Schema) -> Any:
 def example_inputs(schemas: Mapping[str, Schema], state: Mapping[str, Any]) -> dict[str, Any]:
     examples = {}
     for name in required_inputs(schemas):
-        made_up = example_value(name, json_schema_in(schemas[name]))
+        made_up = example_value(name, json_rules(schemas[name]))
         examples[name] = state.get(schemas[name].get("suggest", ""), made_up)
     return examples

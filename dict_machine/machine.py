@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dict_machine.errors import MachineError, is_authors_file, nearest
-from dict_machine.schemas import check_nothing_is_bound, input_schemas, signature_of
+from dict_machine.schemas import check_nothing_is_bound, input_schemas, read_signature
 from dict_machine.values import State, as_state
 from ledger import FORMAT_VERSION, START, Ledger, LedgerError, Signature, fingerprint, os_user
 
@@ -101,19 +101,19 @@ class Machine:
             raise MachineError(mistake + lambda_advice(*actions))
         self.name, self.description, self.on_topic = name, description, on_topic
         self.open_homes: list[Path] = []
-        self.edges = edges_of(graph)
+        self.edges = checked_edges(graph)
         self.actions = {action.__name__: action for action in actions}
         self.once = rules_in("once", once, '{"refund": "order_id"}')
         self.approvals = rules_in("approvals", approvals, '{"refund": True}')
         self.renamed = rules_in("renamed", renamed, '{"refund": "issue_refund"}')
-        self.timeout = duration_in("timeout", timeout)
-        self.approval_lifetime = duration_in("approval_lifetime", approval_lifetime)
-        self.key_lifetime = duration_in("key_lifetime", key_lifetime)
+        self.timeout = checked_duration("timeout", timeout)
+        self.approval_lifetime = checked_duration("approval_lifetime", approval_lifetime)
+        self.key_lifetime = checked_duration("key_lifetime", key_lifetime)
         listed = {
-            "final": names_in("final", final),
-            "reads": names_in("reads", reads),
-            "effects": names_in("effects", effects),
-            "irreversible": names_in("irreversible", irreversible),
+            "final": checked_names("final", final),
+            "reads": checked_names("reads", reads),
+            "effects": checked_names("effects", effects),
+            "irreversible": checked_names("irreversible", irreversible),
         }
         # A read that is not in the graph is no step, and may be taken at any time.
         self.free_reads = [a for a in self.actions if a in listed["reads"] and a not in self.edges]
@@ -121,15 +121,15 @@ class Machine:
         self.schemas = {a: input_schemas(f, hidden=["effect_key"]) for a, f in self.actions.items()}
         check_declarations(self, listed)
         self.keyed = {name for name, action in self.actions.items() if key_parameter(action)}
-        self.kinds = {action: self._kind_of(action, listed) for action in self.actions}
+        self.kinds = {action: self._classify(action, listed) for action in self.actions}
         try:
             self.initial = as_state({"stage": "new"} if initial is None else initial)
         except (TypeError, ValueError) as error:
             raise MachineError(f"The initial state must be plain JSON: {error}.") from None
-        definition = definition_of(self)  # Now, while the source on disk is the one that runs.
+        definition = build_definition(self)  # Now, while the source on disk is the one that runs.
         self.signature = Signature(os_user(), fingerprint(definition), definition)
 
-    def _kind_of(self, action: str, listed: Mapping[str, set[str]]) -> str:
+    def _classify(self, action: str, listed: Mapping[str, set[str]]) -> str:
         if action in listed["irreversible"]:
             return "irreversible"
         if action in listed["final"]:
@@ -196,7 +196,7 @@ def once_name(rule: OnceRule) -> str:
     return rule if isinstance(rule, str) else f"{rule.__name__}()"
 
 
-def files_behind(rule: Callable[..., Any]) -> set[str]:
+def imported_files(rule: Callable[..., Any]) -> set[str]:
     """The author's files that a function can reach through imports."""
     files, namespaces = set(), [inspect.unwrap(rule).__globals__]
     for namespace in namespaces:  # The list grows as we go.
@@ -210,7 +210,7 @@ def files_behind(rule: Callable[..., Any]) -> set[str]:
     return files
 
 
-def definition_of(machine: Machine) -> dict[str, Any]:
+def build_definition(machine: Machine) -> dict[str, Any]:
     """The rules as data, so that they can be audited without the agent."""
     guards = [guard for targets in machine.edges.values() for guard in targets.values()]
     functions = [*machine.actions.values(), *guards, *machine.approvals.values()]
@@ -218,7 +218,7 @@ def definition_of(machine: Machine) -> dict[str, Any]:
     codes = [getattr(inspect.unwrap(f), "__code__", None) for f in filter(callable, functions)]
     files = {code.co_filename for code in codes if code}
     for rule in filter(callable, machine.once.values()):  # An edit there may change its marks.
-        files |= files_behind(rule)
+        files |= imported_files(rule)
     for file in files:
         linecache.checkcache(file)
     source = "".join(sorted("".join(linecache.getlines(file)) for file in files))
@@ -242,7 +242,7 @@ def definition_of(machine: Machine) -> dict[str, Any]:
 # ---- Reading the arguments -----------------------------------------------------------------------
 
 
-def edges_of(graph: object) -> Edges:
+def checked_edges(graph: object) -> Edges:
     if not isinstance(graph, Mapping):
         raise MachineError('The graph must be a dict, as in {START: ["first"], "first": []}.')
     edges: Edges = {}
@@ -289,7 +289,7 @@ def is_function_of(count: int, function: Any) -> bool:
     """Whether it was written with `def`, and takes that many arguments."""
     written = inspect.isfunction(function) or inspect.ismethod(function)
     named = written and is_named_function(function)
-    return named and len(signature_of(function).parameters) == count
+    return named and len(read_signature(function).parameters) == count
 
 
 def is_async(function: Any) -> bool:
@@ -297,21 +297,21 @@ def is_async(function: Any) -> bool:
 
 
 def key_parameter(action: Callable[..., Any]) -> inspect.Parameter | None:
-    return signature_of(action).parameters.get("effect_key")
+    return read_signature(action).parameters.get("effect_key")
 
 
-def names_in(declaration: str, names: Iterable[str]) -> set[str]:
+def checked_names(declaration: str, names: Iterable[str]) -> set[str]:
     if not isinstance(names, Iterable):
         raise MachineError(f'{declaration} must be a set of names, as in {{"refund"}}.')
     return {names} if isinstance(names, str) else set(names)
 
 
-def duration_in(declaration: str, duration: timedelta | None) -> timedelta | None:
+def checked_duration(declaration: str, duration: timedelta | None) -> timedelta | None:
     if duration is None:
         return None
     if not isinstance(duration, timedelta) or duration < timedelta(0):
         raise MachineError(f"{declaration} must be like timedelta(hours=1), or None for no limit.")
-    return min(duration, LONGEST_DURATION)  # Or a deadline could lie beyond the calendar.
+    return min(duration, LONGEST_DURATION)  # A longer one would overflow a datetime.
 
 
 def rules_in(declaration: str, rules: Mapping[str, Any] | None, example: str) -> dict[str, Any]:

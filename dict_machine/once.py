@@ -39,14 +39,14 @@ def check_once(
         raise action_error(why, "KeyError")
     check_not_renamed(machine, ledger, action)
     mark_older_entries(machine, ledger, action)
-    for earlier, claim in claims_for(ledger, session, action, inputs):
+    for earlier, claim in find_claims(ledger, session, action, inputs):
         call = f"'{action}' for {once_name(rule)} {brief(excerpt(value))}"
         where = f"at seq {earlier['seq']}"
         if earlier["session"] and not session.owner:  # A named caller sees only its own sessions.
             where += f", in session {earlier['session']}"
         message = f"{call} {claim} {where}. It is taken only once."
         raise refusal("already_done", message, earlier_seq=earlier["seq"])
-    return mark_of(once_name(rule), action, value)
+    return make_mark(once_name(rule), action, value)
 
 
 # ---- Values and marks ----------------------------------------------------------------------------
@@ -78,7 +78,7 @@ def normalize_once_value(value: Any) -> Any:
     return " ".join(DASHES.sub("-", visible).split())
 
 
-def mark_of(rule_name: str, action: str, value: Any) -> str:
+def make_mark(rule_name: str, action: str, value: Any) -> str:
     is_function = rule_name.endswith("()")  # Its author has chosen what counts as the same.
     compared = normalize_numbers(value) if is_function else normalize_once_value(value)
     return f"{rule_name}={digest([action, compared], MARK_DIGITS)}"
@@ -87,8 +87,8 @@ def mark_of(rule_name: str, action: str, value: Any) -> str:
 # ---- Who has a mark ------------------------------------------------------------------------------
 
 
-def claim_of(machine: Machine, ledger: Ledger, entry: Entry) -> str | None:
-    """How an entry keeps others from taking its action, if it does."""
+def claim_text(machine: Machine, ledger: Ledger, entry: Entry) -> str | None:
+    """Why an entry keeps its mark taken, such as "was accepted", or None if it does not."""
     if entry["kind"] == "step" or entry.get("happened"):
         return "was accepted"
     if entry["kind"] not in ("intent", "contradiction"):
@@ -102,25 +102,25 @@ def claim_of(machine: Machine, ledger: Ledger, entry: Entry) -> str | None:
     return "is in doubt" if holder.is_effect(entry) else None
 
 
-def bearers_of(ledger: Ledger, mark: str) -> Iterator[Entry]:
+def marked_entries(ledger: Ledger, mark: str) -> Iterator[Entry]:
     for entry in map(trusted, ledger.matching("once", mark, newest=True)):
         if "marks" in entry:  # It is a note, which bears the mark for an older entry.
             entry = trusted(ledger.entry(entry["marks"]) or entry)
         yield entry
 
 
-def claims_for(
+def find_claims(
     ledger: Ledger, session: Session, action: str, inputs: Mapping[str, Any]
 ) -> Iterator[tuple[Entry, str]]:
     """The entries that have taken this action for this call's value, or may have, and how."""
     machine, rule = session.machine, session.machine.once[action]
-    mark = mark_of(once_name(rule), action, once_value(rule, session.state, inputs))
-    bearers = list(bearers_of(ledger, mark))
+    mark = make_mark(once_name(rule), action, once_value(rule, session.state, inputs))
+    bearers = list(marked_entries(ledger, mark))
     # An erased entry has lost its value, and cannot be marked afresh. Its old mark must serve.
     for old_mark in sorted(set(former_marks(ledger, session, action, inputs)) - {mark}):
-        bearers += [entry for entry in bearers_of(ledger, old_mark) if "erased_by" in entry]
+        bearers += [entry for entry in marked_entries(ledger, old_mark) if "erased_by" in entry]
     for entry in bearers:
-        claim = claim_of(machine, ledger, entry)
+        claim = claim_text(machine, ledger, entry)
         if claim:
             yield entry, claim
 
@@ -128,7 +128,7 @@ def claims_for(
 # ---- What was done under earlier versions of the workflow ----------------------------------------
 
 
-def versions_in(ledger: Ledger) -> list[dict[str, Any]]:
+def stored_versions(ledger: Ledger) -> list[dict[str, Any]]:
     known = ledger.memo("versions")
     if "all" not in known:
         versions = [found for found in ledger.definitions() if found.get("once")]
@@ -139,7 +139,7 @@ def versions_in(ledger: Ledger) -> list[dict[str, Any]]:
 
 def names_in_store(machine: Machine, ledger: Ledger, action: str) -> list[str]:
     """Every name that an action has had in the store. Some may be a later version's."""
-    renames = [pair for v in versions_in(ledger) for pair in v.get("renamed", {}).items()]
+    renames = [pair for v in stored_versions(ledger) for pair in v.get("renamed", {}).items()]
     names = [action, *(old for old, new in machine.renamed.items() if new == action)]
     for name in names:  # The list grows as we go.
         linked = {other for pair in renames if name in pair for other in pair if other}
@@ -156,10 +156,10 @@ def former_marks(
         with suppress(Refusal):
             values.append(once_value(machine.once[action], session.state, spelling))
     names = names_in_store(machine, ledger, action)
-    for version, value in product(versions_in(ledger), values):
+    for version, value in product(stored_versions(ledger), values):
         for name in version["once"].keys() & names:
             rule_name = version["once"][name]
-            yield mark_of(rule_name, name, value)
+            yield make_mark(rule_name, name, value)
             if "kinds" not in version:  # Format 2 hashed a value just as it was spelt.
                 for spelling in likely_spellings(value):
                     yield f"{rule_name}:{digest([name, spelling], MARK_DIGITS)}"
@@ -189,7 +189,7 @@ def likely_spellings(value: Any) -> list[Any]:
 
 def check_not_renamed(machine: Machine, ledger: Ledger, action: str) -> None:
     """A `once` action that turns up as another goes may be the same one, under a new name."""
-    versions = versions_in(ledger)
+    versions = stored_versions(ledger)
     ever_once = {name for version in versions for name in version["once"]}
     names = set(names_in_store(machine, ledger, action))
     for gone in sorted(ever_once - {*names, *machine.actions, *machine.renamed}):
@@ -206,21 +206,23 @@ def check_not_renamed(machine: Machine, ledger: Ledger, action: str) -> None:
 
 def was_taken(machine: Machine, ledger: Ledger, names: Iterable[str]) -> bool:
     entries = (entry for name in names for entry in ledger.matching("action", name))
-    return any(claim_of(machine, ledger, trusted(entry)) for entry in entries)
+    return any(claim_text(machine, ledger, trusted(entry)) for entry in entries)
 
 
 def mark_older_entries(machine: Machine, ledger: Ledger, action: str) -> None:
     """What was done before today's rule counts too. Each such entry gets a note with its mark."""
     rule = machine.once[action]
-    for entry, state in states_before(machine, ledger, unmarked_entries(machine, ledger, action)):
+    unmarked = unmarked_entries(machine, ledger, action)
+    for entry, state in pair_with_states(machine, ledger, unmarked):
         value = None
         with suppress(Refusal):  # A function may not fit so old a state.
             inputs = inputs_today(machine, action, entry["inputs"])
             value = once_value(rule, as_state(state), inputs)
         if value is None and "once" in entry:  # What it was marked for may have had another name.
             value = once_value(entry["once"][: -MARK_DIGITS - 1], state, entry["inputs"])
-        mark = mark_of(once_name(rule), action, value)
-        if value is not None and all(e["seq"] != entry["seq"] for e in bearers_of(ledger, mark)):
+        mark = make_mark(once_name(rule), action, value)
+        marked_seqs = (other["seq"] for other in marked_entries(ledger, mark))
+        if value is not None and entry["seq"] not in marked_seqs:
             ledger.append(None, "mark_once", {"seq": entry["seq"]}, once=mark, marks=entry["seq"])
     ledger.memo("marked up to")[machine.signature.workflow, action] = ledger.newest_seq()
 
@@ -240,15 +242,15 @@ def unmarked_entries(machine: Machine, ledger: Ledger, action: str) -> list[Entr
                 break
             if not (has_mark and is_stable) and "erased_by" not in entry:
                 entries.append(entry)
-    return [e for e in entries if e.get("intent") != after and claim_of(machine, ledger, e)]
+    return [e for e in entries if e.get("intent") != after and claim_text(machine, ledger, e)]
 
 
-def states_before(
+def pair_with_states(
     machine: Machine, ledger: Ledger, entries: Iterable[Entry]
 ) -> Iterator[tuple[Entry, State]]:
     """Each entry, with the state that its action was given. Each session is read once."""
 
-    def last_seen(entry: Entry) -> int:  # A late outcome is about an earlier state.
+    def last_seen(entry: Entry) -> int:  # A late outcome saw the state when it began.
         return int(entry.get("began_after", entry["seq"] - 1))
 
     by_session = defaultdict(list)

@@ -7,7 +7,7 @@ from dict_machine.approvals import cover_end, lasting_approvals
 from dict_machine.calls import inputs_today
 from dict_machine.errors import Refusal
 from dict_machine.machine import Machine
-from dict_machine.once import claims_for
+from dict_machine.once import find_claims
 from dict_machine.rules import check_edge
 from dict_machine.session import Session, earliest_live_request, session_of
 from dict_machine.text import inputs_as_sent
@@ -48,7 +48,7 @@ def could_still_run(ledger: Ledger, session: Session, request: Entry) -> bool:
         if action not in machine.once:
             return True
         inputs = inputs_today(machine, action, request["inputs"])
-        return all(how != "was accepted" for _, how in claims_for(ledger, session, action, inputs))
+        return all(how != "was accepted" for _, how in find_claims(ledger, session, action, inputs))
     except Refusal:
         return False
     except LedgerError:  # Another session is damaged. The step itself will say so.

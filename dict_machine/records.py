@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from dict_machine.actions import Outcome, Output, has_acted, returned_text
 from dict_machine.approvals import target_fields
 from dict_machine.calls import Attempt, Call, call_label
-from dict_machine.effects import attempt_of, call_of, in_doubt, remove_lock_file
+from dict_machine.effects import doubted_call, in_doubt, remove_lock_file, shown_attempt
 from dict_machine.errors import Refusal, excerpt, refusal
 from dict_machine.machine import EFFECT_KINDS, STANDING_KINDS
 from dict_machine.session import Session, deadline_in, difference, load
@@ -24,7 +24,7 @@ def write(
     """Append one entry to a session, and add it to that session's tally."""
     if not session.session_id:
         return ledger.append(None, action, inputs, **details)
-    if session.erased:  # Or a slow agent could put the words back.
+    if session.erased:  # A late call must not put the erased text back.
         inputs, details["returned"] = {}, None
         if "message" in details:
             details["message"] = "This session has been erased, so no more is recorded of this."
@@ -140,7 +140,7 @@ def classify_effect_failure(call: Call, refused: Refusal) -> Refusal:
     """An effect that fails is in doubt, unless somebody has said how it ended."""
     if not (call.intent and call.kind in EFFECT_KINDS):
         return refused
-    attempt = attempt_of(call.session, call.intent)
+    attempt = shown_attempt(call.session, call.intent)
     if refused.error == "action_error":
         return in_doubt(attempt, str(refused))
     if call.is_repeat:  # Whatever this try says, the first may have acted.
@@ -161,10 +161,10 @@ def record_ending(ledger: Ledger, call: Call, outcome: Outcome) -> Ending:
 
 def reload_session(ledger: Ledger, call: Call) -> Session:
     """A call's session as it stands now. A backup that has taken the store's place may lack it."""
-    machine, handle = call.session.machine, call.session.session_id
-    if not ledger.has_session(handle):
-        return Session(machine, handle, call.session.owner)
-    return load(machine, ledger, handle)
+    machine, session_id = call.session.machine, call.session.session_id
+    if not ledger.has_session(session_id):
+        return Session(machine, session_id, call.session.owner)
+    return load(machine, ledger, session_id)
 
 
 def recorded_verdict(ledger: Ledger, intent: Entry) -> bool | None:
@@ -189,7 +189,7 @@ def record_late(ledger: Ledger, call: Call, intent: Entry, outcome: Outcome) -> 
     details |= {"output": output_fields(outcome.output), "once": call.once}
     if (ledger.entry(intent["seq"]) or {}).get("hash") == intent["hash"]:
         on_record = recorded_verdict(ledger, intent)
-    else:  # The backup knows of no try, so even one that may have acted contradicts it.
+    else:  # A restored backup lacks the intent, so any try that may have acted contradicts it.
         on_record, acted = False, acted is not False
     if call.kind not in EFFECT_KINDS or acted is None or on_record is None:
         refused = refusal("ended_late", f"{story} That is on record, and moved no session.")
@@ -203,7 +203,7 @@ def record_late(ledger: Ledger, call: Call, intent: Entry, outcome: Outcome) -> 
     details |= {"message": story, "refusal_reason": "in_doubt", "irreversible": True}
     details |= {"key_hash": call.key_hash, "began_after": call.began_after}
     entry = write(ledger, session, call.action, call.inputs, **details)
-    return Ending(session, entry, refusal("in_doubt", story, attempt=attempt_of(session, entry)))
+    return Ending(session, entry, refusal("in_doubt", story, attempt=shown_attempt(session, entry)))
 
 
 def record_settlement(
@@ -211,13 +211,13 @@ def record_settlement(
 ) -> Entry:
     """End a doubt. `changes` is None if the effect did not happen."""
     remove_lock_file(ledger, doubt)
-    call, details = call_of(session, doubt), {"phase": "settlement", **person}
+    call, details = doubted_call(session, doubt), {"phase": "settlement", **person}
     if changes is None:
         return write(ledger, session, "settle", {"happened": False}, intent=doubt["seq"], **details)
     has_moved = doubt.get("began_after") not in (None, session.position_seq)
     if not (has_moved or session.continued_in or session.erased):
         return record_step(ledger, call, changes, **details)
-    # The session has moved on since, so this can be no step. It still counts, and must stand.
+    # The session has moved on, so this cannot be a step. It still counts for `once` and for forks.
     details |= call_fields(call) | {"happened": True, "returned": canonical(changes)}
     details["began_after"] = doubt.get("began_after")
     return write(ledger, session, call.action, call.inputs, **details)

@@ -1,4 +1,4 @@
-"""What the model is told. Every reply says what can happen next, and every refusal a way on."""
+"""What the model is told. Every reply, and every refusal, says what can happen next."""
 
 import json
 from collections.abc import Mapping
@@ -8,14 +8,14 @@ from typing import Any
 from dict_machine.actions import Outcome, returned_text
 from dict_machine.callers import Caller
 from dict_machine.calls import Attempt, Call
-from dict_machine.effects import attempt_of, can_repeat, in_doubt, shown_inputs
+from dict_machine.effects import can_repeat, in_doubt, shown_attempt, shown_inputs
 from dict_machine.errors import Refusal, catch_user_errors, excerpt, refusal
 from dict_machine.inputs import example_inputs
 from dict_machine.machine import EFFECT_KINDS, Machine, Reply
 from dict_machine.records import Ending
 from dict_machine.rules import edge_refusals, open_actions, why_over
 from dict_machine.schemas import shown_schemas
-from dict_machine.session import Session, history_of, session_of, unknown_session
+from dict_machine.session import Session, session_of, trusted_history, unknown_session
 from dict_machine.text import brief, shorten
 from dict_machine.values import as_state, for_a_client
 from ledger import START, Entry, LedgerError, printable, receipt_of
@@ -91,7 +91,7 @@ def next_step_hint(caller: Caller, session: Session, allowed: list[str]) -> str:
     return f"Next, call one of these tools: {actions}."
 
 
-def hint_for(caller: Caller, session: Session, ways: Mapping[str, Refusal | None]) -> str:
+def build_hint(caller: Caller, session: Session, ways: Mapping[str, Refusal | None]) -> str:
     allowed = [action for action, refused in ways.items() if not refused]
     last, streak = session.last or {}, session.refusals_in_a_row
     must_accept_it = last.get("refusal_reason") in ("rejected", "already_done")
@@ -140,7 +140,7 @@ def common_reply_fields(
     reply["session"] = session.session_id or None
     reply["valid_next_actions"] = allowed
     reply["next_action_schemas"] = {name: shown_schemas(schemas[name]) for name in allowed}
-    reply["next_hint"] = hint_for(caller, session, ways)
+    reply["next_hint"] = build_hint(caller, session, ways)
     status = session.status
     if status in ("running", "in_doubt", "waiting"):
         reply["status"] = status
@@ -180,7 +180,7 @@ def outcome_reply(caller: Caller, ending: Ending, outcome: Outcome) -> Reply:
 
 
 def answered_again(caller: Caller, session: Session, seq: int) -> Reply:
-    history = history_of(caller.ledger, session.session_id)
+    history = trusted_history(caller.ledger, session.session_id)
     until_then = [entry for entry in history if entry["seq"] <= seq]
     hint = (
         "This is the answer that the idempotency_key has had before: nothing new was done. To start"
@@ -235,7 +235,7 @@ def outcome_not_recorded(caller: Caller, call: Call, outcome: Outcome, error: Le
     returned = returned_text(outcome)
     if returned:
         cause += f" It returned {shorten(returned, 1000)}."
-    refused = in_doubt(attempt_of(call.session, call.intent), cause)
+    refused = in_doubt(shown_attempt(call.session, call.intent), cause)
     hint = doubt_hint(caller, call.session.session_id, repeatable=False)
     facts = {"session": session_id, "status": "in_doubt", "next_hint": hint}
     return refused_reply(caller, call.action, refused, None, None) | facts
@@ -244,7 +244,7 @@ def outcome_not_recorded(caller: Caller, call: Call, outcome: Outcome, error: Le
 # ---- When a call has no session, or a wrong one --------------------------------------------------
 
 
-def is_lost(caller: Caller, session: Session, refused: Refusal) -> bool:
+def lacks_session(caller: Caller, session: Session, refused: Refusal) -> bool:
     """Whether a step was out of order only because it came without its session."""
     is_new = bool(session.session_id) and not session.last
     has_no_edge = refused.error == "invalid_transition" and "guard" not in refused.fields
@@ -257,8 +257,8 @@ def session_missing(machine: Machine, action: str) -> Refusal:
     return refusal("invalid_transition", f"{message}; only {firsts} can begin without one.")
 
 
-def offers_for(caller: Caller, attempt: Attempt, held: list[Session]) -> list[str]:
-    """The caller's own call, in each of its sessions that allows it. None is taken for it."""
+def session_offers(caller: Caller, attempt: Attempt, held: list[Session]) -> list[str]:
+    """Spell out the caller's call for each of its sessions that allows it. It must choose."""
     offers = []
     for session in held:
         if attempt.name not in open_actions(session):
@@ -274,7 +274,7 @@ def offers_for(caller: Caller, attempt: Attempt, held: list[Session]) -> list[st
 
 
 def keeps_missing_its_session(caller: Caller) -> bool:
-    """With no session to count refusals in, count those that end this caller's own entries."""
+    """Whether this caller's last few entries are all refusals of calls that had no session."""
     ledger = caller.ledger
     own = ledger.matching("by", caller.by, ledger.newest_seq() - STREAK_WINDOW, newest=True)
     newest = islice(own, GIVE_UP_AT)
@@ -286,7 +286,7 @@ def add_retry_hint(reply: Reply, caller: Caller, attempt: Attempt) -> Reply:
     parts = [reply["next_hint"]]
     if reply["error"] in ("unknown_session", "session_required", "invalid_transition"):
         if not attempt.names_a_session and reply["error"] == "unknown_session":
-            caller.sessions.let_go(caller.sessions.last)  # The store has been moved or restored.
+            caller.sessions.forget(caller.sessions.last)  # The store has been moved or restored.
         held = caller.held_sessions()
         usual = caller.usual_session_ids()
         default = next((s for s in held if [s.session_id] == usual), Session(caller.machine))
@@ -296,7 +296,7 @@ def add_retry_hint(reply: Reply, caller: Caller, attempt: Attempt) -> Reply:
             parts = ["Never make a session up; get_session lists the real ones."]
         if reply["error"] == "session_required":
             parts = ["Pass the session that you were given; get_session shows each."]
-        offers = offers_for(caller, attempt, held)
+        offers = session_offers(caller, attempt, held)
         if allowed and not offers and len(usual) < 2:
             reply |= {name: ahead[name] for name in ("valid_next_actions", "next_action_schemas")}
             goal = f"go on in session {default.session_id}" if default.session_id else "begin"
@@ -318,7 +318,7 @@ def history_item(entry: Entry) -> Any:
 
 
 def session_with_history(caller: Caller, name: object) -> tuple[Session, list[Entry]]:
-    history = history_of(caller.ledger, name)
+    history = trusted_history(caller.ledger, name)
     session = session_of(caller.machine, history)
     if not caller.may_see(session):
         raise unknown_session(name)
@@ -335,7 +335,7 @@ def session_in_full(caller: Caller, name: object) -> tuple[Session, Reply]:
             reply |= for_a_client(as_state(machine.on_topic(ledger, session.topic)))
     effect = session.running or session.doubt
     if effect:
-        reply["attempt"] = attempt_of(session, effect)
+        reply["attempt"] = shown_attempt(session, effect)
     if session.waiting:
         reply["approval"] = session.waiting["seq"]
     recent = [history_item(entry) for entry in history[-RECENT:]]

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Sequence
 
 from dict_machine.calls import Attempt, Call, check_inputs
-from dict_machine.effects import can_repeat, check_at_rest, repeat_of_doubt
+from dict_machine.effects import can_repeat, check_no_open_action, repeat_of_doubt
 from dict_machine.errors import (
     Refusal,
     action_error,
@@ -16,7 +16,7 @@ from dict_machine.errors import (
 )
 from dict_machine.machine import STANDING_KINDS, Guard, Machine
 from dict_machine.once import check_once
-from dict_machine.session import Session, history_of
+from dict_machine.session import Session, trusted_history
 from dict_machine.text import brief
 from ledger import START, Entry, Ledger, digest
 
@@ -31,7 +31,7 @@ def check_step(ledger: Ledger, session: Session, attempt: Attempt) -> Call:
     elif repeat := repeat_of_doubt(session, attempt):
         return repeat
     else:
-        check_at_rest(session)
+        check_no_open_action(session)
         action = check_edge(session, attempt.action)
     inputs = check_inputs(machine, action, attempt)
     return Call(
@@ -41,11 +41,11 @@ def check_step(ledger: Ledger, session: Session, attempt: Attempt) -> Call:
         machine.kinds[action],
         key_hash=attempt.key_hash,
         once=check_once(ledger, session, action, inputs),
-        effect_key=effect_key_of(session, action, inputs),
+        effect_key=make_effect_key(session, action, inputs),
     )
 
 
-def effect_key_of(session: Session, action: str, inputs: dict[str, object]) -> str | None:
+def make_effect_key(session: Session, action: str, inputs: dict[str, object]) -> str | None:
     """The same for every try of this step, and for no other step."""
     if action not in session.machine.keyed:
         return None
@@ -80,7 +80,7 @@ def why_over(session: Session) -> str | None:
     """Why no step at all can follow, if none can."""
     if session.erased:
         return "This session has been erased."
-    if session.continued_in and session.topic:  # Its successor may be a rival's.
+    if session.continued_in and session.topic:  # The new one may be another caller's.
         return "This session is closed. Another has taken over its work."
     if session.continued_in:
         return f"This session is closed. It was continued in session {session.continued_in}."
@@ -140,7 +140,7 @@ def open_actions(session: Session) -> list[str]:
 
 def check_fork_point(ledger: Ledger, session: Session, seq: int) -> None:
     """A fork goes on from an accepted step of the session, or from its start."""
-    kinds = {entry["seq"]: entry["kind"] for entry in history_of(ledger, session.session_id)}
+    kinds = {entry["seq"]: entry["kind"] for entry in trusted_history(ledger, session.session_id)}
     if seq not in kinds:
         message = f"seq {seq} is not in the history of session {session.session_id}."
         raise refusal("unknown_sequence_id", message)
@@ -150,12 +150,12 @@ def check_fork_point(ledger: Ledger, session: Session, seq: int) -> None:
 
 
 def check_fork(session: Session, undone: Sequence[Entry]) -> None:
-    check_at_rest(session)
+    check_no_open_action(session)
     if session.continued_in or session.erased:
         raise refusal("cannot_fork", why_over(session) or "")
     for entry in undone:
         has_happened = entry["kind"] == "step" or entry.get("happened")
-        # The entry's own word counts too, in case the machine has been edited since.
+        # What the entry recorded counts too, in case the machine has been edited since.
         must_stand = "irreversible" in entry or session.kind_of_action(entry) in STANDING_KINDS
         if has_happened and must_stand:
             step = f"'{entry['action']}' (seq {entry['seq']})"

@@ -97,35 +97,35 @@ def annotated_schema(annotation: Any, notes: Iterable[object], inside: tuple[Any
     own = next((note.schema for note in inputs if note.schema is not None), None)
     if not isinstance(own, dict | None):
         raise TypeError('has a schema that is not a dict, as in {"type": "string"}')
-    schema = schema_of(annotation, inside) if own is None else verbatim(spelt_out(own, own))
+    schema = type_schema(annotation, inside) if own is None else verbatim(spelt_out(own, own))
     for note in inputs:
         words = {"description": note.description, "suggest": note.suggest}
         schema = with_bounds(schema, note) | {name: text for name, text in words.items() if text}
     return schema
 
 
-def schema_of(annotation: Any, inside: tuple[Any, ...] = ()) -> Schema:
-    """An annotation as a JSON Schema. `inside` has the types around it, since a tree has no end."""
+def type_schema(annotation: Any, inside: tuple[Any, ...] = ()) -> Schema:
+    """An annotation as a JSON Schema. `inside` has the types around it, to stop a recursion."""
     origin, parts = get_origin(annotation), get_args(annotation)
     if annotation in inside:
         outline = {"type": "object"} if hasattr(annotation, "__required_keys__") else {}
-        return outline | {RECURSION: cache(partial(schema_of, annotation))}
+        return outline | {RECURSION: cache(partial(type_schema, annotation))}
     if type(annotation).__name__ == "TypeAliasType":  # type Size = Literal["s", "m"]
-        return schema_of(annotation.__value__, (*inside, annotation))
+        return type_schema(annotation.__value__, (*inside, annotation))
     if origin is Annotated:
         return annotated_schema(parts[0], parts[1:], inside)
     if origin in (Required, NotRequired):
-        return schema_of(parts[0], inside)
+        return type_schema(parts[0], inside)
     if origin in (Union, UnionType):
-        choices = [schema_of(part, inside) for part in parts if part is not NoneType]
+        choices = [type_schema(part, inside) for part in parts if part is not NoneType]
         schema = choices[0] if len(choices) == 1 else {"anyOf": choices}
         return schema | {"nullable": True} if NoneType in parts else schema
     if origin is Literal and len(kinds := {type(part) for part in parts}) == 1:
-        return schema_of(kinds.pop()) | {"enum": list(parts)}
+        return type_schema(kinds.pop()) | {"enum": list(parts)}
     if list in (annotation, origin):
-        return {"type": "array", "items": schema_of(parts[0], inside) if parts else {}}
+        return {"type": "array", "items": type_schema(parts[0], inside) if parts else {}}
     if origin is dict and parts[:1] == (str,):
-        return {"type": "object", "additionalProperties": schema_of(parts[1], inside) or True}
+        return {"type": "object", "additionalProperties": type_schema(parts[1], inside) or True}
     if origin is dict:
         raise TypeError("has a dict whose keys are not text. Use dict[str, ...]")
     if annotation is dict:
@@ -149,7 +149,7 @@ def typed_dict_schema(kind: Any, inside: tuple[Any, ...]) -> Schema:
         mark = get_origin(field)  # Under postponed annotations, __required_keys__ misses these.
         if mark is Required or (name in kind.__required_keys__ and mark is not NotRequired):
             required.append(name)
-    properties = {name: schema_of(field, inside) for name, field in fields.items()}
+    properties = {name: type_schema(field, inside) for name, field in fields.items()}
     closed = {"type": "object", "additionalProperties": False}
     return closed | {"properties": properties, "required": required}
 
@@ -162,7 +162,7 @@ def is_plain(schema: Schema) -> bool:
 # ---- From a signature ----------------------------------------------------------------------------
 
 
-def signature_of(function: Callable[..., Any], follow_wrapped: bool = True) -> inspect.Signature:
+def read_signature(function: Callable[..., Any], follow_wrapped: bool = True) -> inspect.Signature:
     """Its signature, even if an annotation names what is imported only for type checkers."""
     if sys.version_info >= (3, 14):
         from annotationlib import Format
@@ -172,17 +172,17 @@ def signature_of(function: Callable[..., Any], follow_wrapped: bool = True) -> i
     return inspect.signature(function, follow_wrapped=follow_wrapped)
 
 
-def annotation_of(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+def read_annotation(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
     holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
     names = getattr(inspect.unwrap(function), "__globals__", {})
     return get_type_hints(holder, names, include_extras=True)["it"]
 
 
 def check_nothing_is_bound(function: Any) -> None:
-    """The gate passes every input, with the inner function's defaults, over any that was bound."""
-    inner = signature_of(function).parameters
+    """Refuse a partial or the like: the gate passes every input, overriding what it binds."""
+    inner = read_signature(function).parameters
     while function is not None:
-        outer = signature_of(function, follow_wrapped=False).parameters.values()
+        outer = read_signature(function, follow_wrapped=False).parameters.values()
         shared = [p for p in outer if p.name in inner and p.default is not p.empty]
         rebinds = any(parameter.default != inner[parameter.name].default for parameter in shared)
         if rebinds or isinstance(function, partial):
@@ -202,7 +202,7 @@ def parameter_schema(function: Callable[..., Any], parameter: inspect.Parameter)
     if isinstance(parameter.default, Input):
         raise MachineError(f"{where} has Input as a default. Use Annotated[str, Input(...)].")
     try:
-        rules = schema_of(annotation_of(function, parameter))
+        rules = type_schema(read_annotation(function, parameter))
         schema = rules if is_plain(rules) else {"json": rules, "suggest": rules.get("suggest")}
         if rules.get("nullable"):
             schema["default"] = None
@@ -222,12 +222,12 @@ def parameter_schema(function: Callable[..., Any], parameter: inspect.Parameter)
 def input_schemas(function: Callable[..., Any], hidden: Collection[str] = ()) -> dict[str, Schema]:
     """A schema for each parameter after the first."""
     name = function.__name__
-    parameters = [p for p in signature_of(function).parameters.values() if p.name not in hidden]
+    parameters = [p for p in read_signature(function).parameters.values() if p.name not in hidden]
     if not parameters:
         raise MachineError(f"'{name}' must be a function that starts `def {name}(state`.")
     first, *inputs = parameters
-    with suppress(TypeError, NameError):  # As it should be: the state's type is none of an input's.
-        if is_plain(schema_of(annotation_of(function, first))):
+    with suppress(TypeError, NameError):  # That is normal: State is no type for an input.
+        if is_plain(type_schema(read_annotation(function, first))):
             advice = f"write `def {name}(state, {first.name}`"
             raise MachineError(f"'{name}' gets the state first: {advice}.")
     if hasattr(function, "takes"):
@@ -239,12 +239,12 @@ def taken_schemas(function: Any) -> dict[str, Schema]:
     """The inputs that @takes describes, which the function must be able to receive."""
     name = function.__name__
     try:
-        schemas = properties_of(function.takes)
+        schemas = object_inputs(function.takes)
     except (TypeError, AttributeError, RecursionError):
         raise MachineError(f"@takes on '{name}' needs the JSON Schema of an object.") from None
     if "effect_key" in schemas:
         raise MachineError(f"'{name}' has an input called effect_key, which is the gate's own.")
-    signature = signature_of(function)
+    signature = read_signature(function)
     own = ["effect_key"] if "effect_key" in signature.parameters else []
     try:
         for given in schemas, required_inputs(schemas):
@@ -291,7 +291,7 @@ def with_each_part(schema: Schema, change: Callable[[Any], Schema]) -> Schema:
     return changed
 
 
-def referred_to(reference: str, root: Schema) -> Schema:
+def follow_reference(reference: str, root: Schema) -> Schema:
     """What a `$ref` points to. Nothing is fetched, so one that leads outside allows any value."""
     document, *path = reference.split("/")
     found: Any = root if document == "#" else {}
@@ -301,7 +301,7 @@ def referred_to(reference: str, root: Schema) -> Schema:
     return found if isinstance(found, dict) else {}
 
 
-def both(one: Schema, other: Schema) -> Schema:
+def merge_schemas(one: Schema, other: Schema) -> Schema:
     """A schema with the rules of two. It is flat unless they share a keyword."""
     shared = one.keys() & other.keys() - {"description", "title", "default"}
     if all(one[keyword] == other[keyword] for keyword in shared):
@@ -319,13 +319,13 @@ def spelt_out(schema: object, root: Schema) -> Schema:
         part = {k: v for k, v in part.items() if isinstance(v, KEYWORD_TYPES.get(k, object))}
         if "$ref" in part:
             reference = part.pop("$ref")
-            target = referred_to(reference, root)
+            target = follow_reference(reference, root)
             if reference in inside or not next(allowance, 0):  # A tree's schema has no end.
                 next_level = cache(partial(spelt_out, target, root))
                 target = {"type": target.get("type"), RECURSION: next_level}
-            return both(spell(target, (*inside, reference)), spell(part, inside))
+            return merge_schemas(spell(target, (*inside, reference)), spell(part, inside))
         if len(part.get("allOf", [])) == 1:
-            return both(spell(part.pop("allOf")[0], inside), spell(part, inside))
+            return merge_schemas(spell(part.pop("allOf")[0], inside), spell(part, inside))
         for keyword in "$schema", "$defs", "definitions", "discriminator":
             part.pop(keyword, None)
         if "required" in part:
@@ -334,7 +334,7 @@ def spelt_out(schema: object, root: Schema) -> Schema:
             if isinstance(part.get(exclusive), bool) and part.pop(exclusive) and inclusive in part:
                 part[exclusive] = part.pop(inclusive)
         if "oneOf" in part:
-            return both(spell({"anyOf": part.pop("oneOf")}, inside), spell(part, inside))
+            return merge_schemas(spell({"anyOf": part.pop("oneOf")}, inside), spell(part, inside))
         if isinstance(part.get("type"), list):
             notes = {key: part.pop(key) for key in ("description", "default") if key in part}
             part = notes | {"anyOf": [part | {"type": kind} for kind in part["type"]]}
@@ -343,15 +343,15 @@ def spelt_out(schema: object, root: Schema) -> Schema:
     return spell(schema, ())
 
 
-def properties_of(root: Schema) -> dict[str, Schema]:
+def object_inputs(root: Schema) -> dict[str, Schema]:
     """The inputs that an object's schema lists. One that only some choices need is optional."""
-    whole = referred_to(root["$ref"], root) | root if "$ref" in root else root
+    whole = follow_reference(root["$ref"], root) | root if "$ref" in root else root
     listed = {name: spelt_out(part, root) for name, part in (whole.get("properties") or {}).items()}
     required = list(whole.get("required") or [])
     for part in (spelt_out(part, root) for part in whole.get("allOf", [])):
         required += part.get("required", [])
         for name, rules in part.get("properties", {}).items():
-            listed[name] = both(rules, listed.get(name, {}))
+            listed[name] = merge_schemas(rules, listed.get(name, {}))
     by_choice: dict[str, Schema] = {}
     for choice in [*whole.get("anyOf", []), *whole.get("oneOf", [])]:
         for name, rules in spelt_out(choice, root).get("properties", {}).items():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from dict_machine.errors import Refusal, excerpt, refusal
 from dict_machine.machine import EFFECT_KINDS, Machine
 from dict_machine.text import brief
-from dict_machine.values import State, copy_of
+from dict_machine.values import State, copy_state
 from ledger import (
     START,
     Entry,
@@ -17,7 +17,7 @@ from ledger import (
     damaged,
     from_now,
     is_alive,
-    key_hash_of,
+    read_key_hash,
     stamp,
     trusted,
 )
@@ -84,7 +84,7 @@ def applied(history: Iterable[Entry], start: Mapping[str, Any]) -> dict[str, Any
 
 def replay(history: Iterable[Entry]) -> dict[str, Any]:
     """The state that these entries add up to. It shares nothing with them."""
-    return copy_of(applied(history, {}))
+    return copy_state(applied(history, {}))
 
 
 # ---- The status ----------------------------------------------------------------------------------
@@ -120,7 +120,7 @@ class Tally:
         self.decisions: list[Decision] = []  # What people said of calls in the present state.
         self.withdrawn: list[int] = []  # The requests that the newest call withdrew.
 
-    # An entry says when it lapses and whether it is an effect. A machine may know better.
+    # These two go by the entry alone. Session overrides them, to ask today's machine as well.
 
     def lapses(self, entry: Entry) -> str | None:
         return str(entry["lapses"]) if "lapses" in entry else None
@@ -214,7 +214,7 @@ class Tally:
             "continued_in": self.continued_in,
             "started": self.first and self.first["ts"],
             "updated": self.last and self.last["ts"],
-            "state": copy_of(self.recorded),
+            "state": copy_state(self.recorded),
         }
 
     # Adding up
@@ -244,7 +244,7 @@ class Tally:
             uses = [entry]
             if self.intent and self.intent["seq"] == entry.get("intent"):
                 uses += self.open_intents  # Each may have come with a key of its own.
-            for key_hash in filter(None, map(key_hash_of, uses)):
+            for key_hash in filter(None, map(read_key_hash, uses)):
                 self.used_keys[key_hash] = entry["seq"]
 
     def _follow_effects(self, entry: Entry) -> None:
@@ -326,7 +326,7 @@ class Session(Tally):
     @property
     def state(self) -> State:
         """A fresh copy, with any key that the machine's initial state has gained since."""
-        return copy_of(self.machine.initial | self.recorded)
+        return copy_state(self.machine.initial | self.recorded)
 
     @property
     def position(self) -> str:
@@ -351,7 +351,7 @@ class Session(Tally):
         return super().is_effect(intent) or self.kind_of_action(intent) in EFFECT_KINDS
 
     def lapses(self, entry: Entry) -> str | None:
-        """By the entry's own word or by today's limit, whichever comes first."""
+        """The recorded deadline, or that under today's limit, whichever comes first."""
         limit = self.machine.approval_lifetime
         if entry["kind"] == "intent":
             limit = self.machine.timeout
@@ -378,7 +378,7 @@ def unknown_session(name: object) -> Refusal:
     return refusal("unknown_session", f"There is no session {brief(excerpt(name))}.")
 
 
-def history_of(ledger: Ledger, name: object) -> list[Entry]:
+def trusted_history(ledger: Ledger, name: object) -> list[Entry]:
     """A session's entries, each checked against its hash. An unknown id is refused."""
     if not (isinstance(name, str) and len(name) <= 200 and name.isprintable()):
         raise unknown_session(name)
@@ -395,7 +395,7 @@ def load(machine: Machine, ledger: Ledger, name: object) -> Session:
     known = ledger.memo("sessions")
     session: Session | None = known.get(name)
     if not (session and session.last and session.machine is machine):
-        session = session_of(machine, history_of(ledger, name))
+        session = session_of(machine, trusted_history(ledger, name))
         known[session.session_id] = session
         return session
     if session.intent and session.alive:

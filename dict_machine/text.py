@@ -54,7 +54,7 @@ def call_text(entry: Entry, width: int = 60) -> str:
 
 
 def phase_text(entry: Entry) -> str:
-    """What a person or an effect did, and who it was."""
+    """Who asked, decided, began or settled, for an entry that has a phase."""
     phase, by = entry.get("phase"), entry.get("by")
     if "user" in entry and not f"{by} ".startswith(f"{entry['user']} "):
         by = f"{by} (OS user {entry['user']})"

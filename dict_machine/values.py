@@ -44,7 +44,7 @@ def as_state(value: object) -> State:
     return state
 
 
-def copy_of(state: State) -> State:
+def copy_state(state: State) -> State:
     copy: State = json.loads(sorted_json(state))
     return copy
 

@@ -80,7 +80,7 @@ class SharedLedger(Ledger):
 
     def _wait_for_commit(self, batch: Batch) -> None:
         while not batch.ended.wait(MAX_BATCH_SECONDS):
-            if self._turn.acquire(blocking=False):  # Whoever was queued has given up.
+            if self._turn.acquire(blocking=False):  # The queued writer has timed out, so we commit.
                 self._end_batch()
                 self._turn.release()
         if batch.error:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from dict_machine.gate import Gate
-from dict_machine.inputs import Schema, bounds_text, json_schema_in, required_inputs
+from dict_machine.inputs import Schema, bounds_text, json_rules, required_inputs
 from dict_machine.machine import EFFECT_KINDS, STANDING_KINDS, Machine, Reply, once_name
-from dict_machine.schemas import for_any_client, input_schemas, properties_of, shown_schema
+from dict_machine.schemas import for_any_client, input_schemas, object_inputs, shown_schema
 from dict_machine.text import mermaid_text
 from ledger import START
 
@@ -189,7 +189,7 @@ def type_text(schema: Schema) -> str:
         return json.dumps(schema["const"], ensure_ascii=False)
     kind = schema.get("type", "any JSON")
     if "properties" in schema:
-        fields = properties_of(schema).items()
+        fields = object_inputs(schema).items()
         kind = "{" + "; ".join(f"{name}: {input_text(field)}" for name, field in fields) + "}"
     elif "anyOf" in schema:
         kind = " or ".join(map(type_text, schema["anyOf"]))
@@ -227,7 +227,7 @@ def action_text(machine: Machine, action: str) -> str:
 
 def tool_schema(schema: Schema) -> Schema:
     """An input's schema for the list of tools. Its description says all of it again, in words."""
-    shown = for_any_client(json_schema_in(schema))
+    shown = for_any_client(json_rules(schema))
     if "json" not in schema:
         shown.pop("default", None)
     return shown | {"description": input_text(schema)}

@@ -29,7 +29,7 @@ APPROVAL_FORM = {
 
 
 def folded(line: str) -> list[str]:
-    """The line in pieces that fit a dialog. Each later piece is marked, and so can pose as none."""
+    """The line in pieces that fit a dialog. A "| " keeps a piece from posing as a new line."""
     pieces, width = [""], 0
     for char in line:
         columns = 2 if unicodedata.east_asian_width(char) in "WF" else 1
@@ -39,7 +39,7 @@ def folded(line: str) -> list[str]:
     return pieces
 
 
-def question_for(client: str, request: Entry, state: State) -> str | None:
+def dialog_text(client: str, request: Entry, state: State) -> str | None:
     """What to ask in this client; or None if it could not show all of it, and so must not ask."""
     if (room := DIALOG_LINES.get(client)) is None:
         return "\n".join([f"Approve request {request['seq']}?", *question_lines(request, state)])

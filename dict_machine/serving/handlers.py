@@ -23,7 +23,7 @@ from dict_machine.machine import Reply
 from dict_machine.replies import refused_reply
 from dict_machine.serving.commits import SharedLedger
 from dict_machine.serving.describe import VERSION, Agent
-from dict_machine.serving.dialogs import APPROVAL_FORM, classify_answer, question_for
+from dict_machine.serving.dialogs import APPROVAL_FORM, classify_answer, dialog_text
 from dict_machine.serving.notices import Notices
 from dict_machine.serving.tokens import CALLER_NAME_KEY
 from dict_machine.serving.transports import Result, Workers
@@ -61,7 +61,7 @@ def read_question(seq: int, gate: Gate) -> str | None:
         session, request = check_decidable(gate.machine, gate.ledger, seq, approves=True)
     except (Refusal, LedgerError):  # Somebody was quicker, or the next call will say what is wrong.
         return None
-    return question_for(gate.caller.client, request, session.state)
+    return dialog_text(gate.caller.client, request, session.state)
 
 
 def remember(table: dict[str, Any], key: str, value: Any, most: int) -> None:
@@ -262,7 +262,7 @@ class Handlers(ABC):
             return False
 
     async def client_has_gone(self, context: Any) -> bool:
-        """These are the endings for which the SDK does not cancel a call by itself."""
+        """The SDK does not cancel a call when the server stops, or an HTTP client hangs up."""
         if self.workers.is_stopping:
             return True
         return not self.settings.on_stdio and await context.request.is_disconnected()
@@ -317,7 +317,7 @@ class Handlers(ABC):
         by = f"{os_user()} in {caller.client or 'the client'}"
         decide = partial(Gate.approve if approves else Gate.reject, seq=waiting["approval"], by=by)
         decision = await self.run_on_worker(partial(self.run_in_shared_commit, caller, decide))
-        if "error" in decision:  # The answer came too late, and is not for what stands there now.
+        if "error" in decision:  # The request was withdrawn or decided while the person answered.
             hint = "Nothing ran on this answer. Tell the user. get_session shows what is open."
             return decision | {"session": waiting["session"], "next_hint": hint}
         return await self.try_call(context, caller, call, waiting)

@@ -24,7 +24,7 @@ LOOK_EVERY_SECONDS = 1
 LONGEST_RETRY_SECONDS = 3600  # A failed notice is tried again after 2 seconds, then 4, and so on.
 
 
-def watchdog_for(pid: int) -> list[str]:
+def watchdog_command(pid: int) -> list[str]:
     """A command that kills a process and its children once its own input ends."""
     if sys.platform == "win32":
         return ["cmd", "/c", f"set /p _= & taskkill /f /t /pid {pid}"]
@@ -47,7 +47,7 @@ def run_notice(command: Sequence[str], notice: str, env: dict[str, str]) -> str 
     start = partial(Popen, stdin=PIPE, stdout=DEVNULL, text=True, start_new_session=True)
     deadline = time.monotonic() + NOTICE_SECONDS
     # The watchdog's input ends with this block or, if this process is killed, with the process.
-    with start(command, env=env) as child, start(watchdog_for(child.pid), stderr=DEVNULL):
+    with start(command, env=env) as child, start(watchdog_command(child.pid), stderr=DEVNULL):
         try:
             child.communicate(notice, NOTICE_SECONDS)
         except TimeoutExpired:
@@ -71,7 +71,7 @@ class Notices:
         self.claiming = threading.Lock()
         self.pool = ThreadPoolExecutor(NOTICES_AT_ONCE)
         if command:
-            threading.Thread(target=self.keep_looking, daemon=True).start()
+            threading.Thread(target=self.keep_checking, daemon=True).start()
 
     def close(self) -> None:
         """Let the running commands end. The next server tells of the other items."""
@@ -81,29 +81,29 @@ class Notices:
         """Tell of what a call has left waiting, before a later call can withdraw it."""
         if reply.get("error") in ("awaiting_approval", "in_doubt") and reply.get("session"):
             with suppress(LedgerError), closing(self.ledger.another()) as ledger:
-                self.look_at(ledger, str(reply["session"]))
+                self.check_session(ledger, str(reply["session"]))
 
-    def keep_looking(self) -> None:
+    def keep_checking(self) -> None:
         """A process that dies in an effect leaves a doubt, but no entry and no reply."""
         while True:
             # Calls report trouble with the store, so here it is enough to look again later.
             with suppress(LedgerError, OSError), closing(self.ledger.another()) as ledger:
-                self.look_at_all(ledger)
+                self.check_store(ledger)
             time.sleep(LOOK_EVERY_SECONDS)
 
-    def look_at_all(self, ledger: Ledger) -> None:
+    def check_store(self, ledger: Ledger) -> None:
         files = set(self.folder.glob("*"))  # First, so that a new item's file is not among them.
         entries = list(ledger.pending(earliest_live_request(self.machine)))
         now = time.monotonic()
         for entry in entries:
             if self.due_at.get(entry["hash"], now) <= now:
-                is_running = self.look_at(ledger, entry["session"])
+                is_running = self.check_session(ledger, entry["session"])
                 if not is_running:  # If it needs nobody now, it never will.
                     self.claim(entry, now)
-        for file in files - set(map(self.file_for, entries)):
+        for file in files - set(map(self.told_file, entries)):
             file.unlink(missing_ok=True)
 
-    def look_at(self, ledger: Ledger, session_id: str) -> bool:
+    def check_session(self, ledger: Ledger, session_id: str) -> bool:
         """Tell of what is due in one session. True if an action still runs there."""
         history = ledger.history(session_id)
         if not history:
@@ -131,12 +131,12 @@ class Notices:
             with suppress(RuntimeError):  # The server is stopping. The next one will tell of it.
                 self.pool.submit(self.tell, entry, json.dumps(item.as_json()) + "\n")
 
-    def file_for(self, entry: Entry) -> Path:
+    def told_file(self, entry: Entry) -> Path:
         return self.folder / f"{entry['seq']}-{digest(entry['hash'], 8)}"
 
     def tell(self, entry: Entry, notice: str) -> None:
         try:
-            trouble = self.tell_unless_told(self.file_for(entry), notice)
+            trouble = self.tell_unless_told(self.told_file(entry), notice)
         except OSError as error:
             trouble = f"could not be run: {error.strerror}"
         if trouble is None:

@@ -57,7 +57,7 @@ class Workers:
         def job() -> None:
             try:
                 future.set_result(work())
-            except BaseException as error:  # As it is, a KeyboardInterrupt would end the loop.
+            except BaseException as error:  # A bare KeyboardInterrupt would end the event loop.
                 future.set_exception(error if isinstance(error, Exception) else RuntimeError(error))
 
         def hand_over(begun: Event) -> None:
@@ -110,7 +110,7 @@ def has_too_many_values(line: bytes) -> bool:
     return sum(map(punctuation.count, b",[{")) - empty >= MAX_VALUES
 
 
-def fault_in(line: bytes) -> tuple[int, str] | None:
+def line_error(line: bytes) -> tuple[int, str] | None:
     """The error for a line that would exhaust the SDK's memory, or that it would not answer."""
     if len(line.removesuffix(b"\n")) > MAX_LINE_BYTES:
         return INVALID_REQUEST, f"A message may take at most {MAX_LINE_BYTES:,} bytes."
@@ -153,7 +153,7 @@ class Pipes:
         while line := self.input.readline(MAX_LINE_BYTES + 1):
             if line.isspace():
                 continue
-            if not (fault := fault_in(line)):
+            if not (fault := line_error(line)):
                 yield line.decode("utf-8-sig", "replace")
                 continue
             end = line[-500:]
@@ -273,10 +273,10 @@ def serve_http(
         if everywhere:
             warn(f"It answers to the names {', '.join(names)}. Add others with --allow-host.")
         app = with_tokens(app, tokens.read) if tokens else app
-        # Clients drop an idle connection after 5 seconds. To do so then too would lose a request.
+        # Clients keep an idle connection for 5 seconds. If we closed it then, it could lose a call.
         config = uvicorn.Config(app, log_level="warning", ws="none", timeout_keep_alive=75)
         web = uvicorn.Server(config)
-        # Off the main thread, uvicorn leaves signals to Workers. Itself, it would cut replies off.
+        # On the main thread, uvicorn would take the signals from Workers, and cut replies off.
         serving = Thread(target=web.run, args=[[listener]], daemon=True)
         serving.start()
         while serving.is_alive():

@@ -9,7 +9,7 @@ import time
 import pytest
 from support import ROOT, bodies, command, verified, walk, wire
 
-from dict_machine.serving.dialogs import question_for
+from dict_machine.serving.dialogs import dialog_text
 from examples import refund_agent, release_gate
 
 REFUNDS, RELEASES = ROOT / "examples/refund_agent.py", ROOT / "examples/release_gate.py"
@@ -19,7 +19,7 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="the commands are for
 def in_claude_code(home, gate, waiting):
     """The question that its small dialog would show, or None if that would not fit."""
     request = bodies(home)[waiting["approval"] - 1]
-    return question_for("claude-code", request, gate.get_session()["state"])
+    return dialog_text("claude-code", request, gate.get_session()["state"])
 
 
 def vendored(agent, folder):

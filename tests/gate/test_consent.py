@@ -33,7 +33,7 @@ from support import (
 
 from dict_machine import START, Machine
 from dict_machine.pending import pending_items
-from dict_machine.serving.dialogs import classify_answer, question_for
+from dict_machine.serving.dialogs import classify_answer, dialog_text
 from examples.refund_agent import META
 from ledger import Ledger, chain_hash, os_user, verify_file
 
@@ -479,12 +479,12 @@ def test_no_input_forges_or_hides_part_of_a_question():
         + "y" * 5000
     )
     request = {"seq": 1, "action": "pay", "inputs": {"amount": 250, "memo": memo}}
-    lines = question_for("a-client", request, {"a\nb": 1}).splitlines()
+    lines = dialog_text("a-client", request, {"a\nb": 1}).splitlines()
     assert len(lines) == 5 and all(line.isprintable() and "  " not in line[2:] for line in lines)
     assert lines[3].isascii() and json.loads(lines[3].removeprefix("  input memo=")) == memo
-    assert question_for("claude-code", request, {}) is None  # It would be cut, so it is not asked.
+    assert dialog_text("claude-code", request, {}) is None  # It would be cut, so it is not asked.
     request["inputs"]["memo"] = "語" * 60
-    lines = question_for("claude-code", request, {"id": 7}).splitlines()
+    lines = dialog_text("claude-code", request, {"id": 7}).splitlines()
     assert [line[:2] for line in lines] == ["Ap", "| ", "| ", "St"]
     assert "".join(lines).count("語") == 60
 
