@@ -132,7 +132,10 @@ class Gate:
 
     def _check_options(self, call: Call, in_a_tool: bool) -> None:
         self.options.check_wanted()
-        if self.options.approval not in (None, call.approval) and not call.lasting:
+        request = call.approval
+        if call.lasting:  # That will do in place of the request's own, if the request still waits.
+            request = call.session.waiting["seq"] if call.session.waiting else None
+        if self.options.approval not in (None, request):
             why = f"Request {self.options.approval} was withdrawn or used, or has lapsed."
             raise refusal("not_waiting", f"{why} This call did not run.")
         # A tool takes only steps that can be rolled back, in case it fails.

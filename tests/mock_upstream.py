@@ -7,6 +7,7 @@ call there. It uses no SDK, so that it starts at once and can misbehave.
 import json
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -37,7 +38,11 @@ def called(request, send):
         send(line.replace("ID", str(request["id"])))
     while then == "wait" and not (FOLDER / "go").exists():
         time.sleep(0.01)
-    if then == "die":
+    if then == "leave a child":  # It keeps our output open.
+        subprocess.Popen(
+            [sys.executable, "-c", "import time; time.sleep(20)"], start_new_session=True
+        )
+    if then in ("die", "leave a child"):
         os._exit(1)
     if then == "protocol error":
         return {"error": {"code": -32603, "message": "The shelf is full."}}
@@ -102,14 +107,19 @@ class Http(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
         note("headers", {name.lower(): value for name, value in self.headers.items()})
+        if "method" not in request:  # The answer to our own request.
+            return self.send_error(401)
         arguments, session = request.get("params", {}).get("arguments", {}), str(os.getpid())
         status = 200 if self.headers.get("mcp-session-id", session) == session else 404
         self.send_response(arguments.get("status", status) if self.path == "/mcp/" else 307)
         self.send_header("location", arguments.get("location", "/mcp/"))
-        self.send_header("content-type", "text/event-stream")
+        is_plain = "status" in arguments and "error" in arguments
+        self.send_header("content-type", "application/json" if is_plain else "text/event-stream")
         if not (FOLDER / "modern").exists():
             self.send_header("mcp-session-id", session)
         self.end_headers()
+        if is_plain:
+            answer(request, lambda line: self.wfile.write(line.encode()))
         if status == 200 and self.path == "/mcp/" and "status" not in arguments:
             answer(request, lambda line: self.wfile.write(f"data: {line}\n\n".encode()))
 

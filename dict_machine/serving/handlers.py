@@ -185,7 +185,7 @@ class Handlers(ABC):
         approval = waiting["approval"] if waiting else None
 
         def check_wanted() -> None:
-            if cancelled.is_set():
+            if cancelled.is_set() or (waiting and self.workers.is_stopping):
                 raise Cancelled
 
         def work_if_wanted(gate: Gate) -> Reply:
@@ -193,7 +193,7 @@ class Handlers(ABC):
             try:
                 return work(gate)
             except Cancelled:
-                return {}
+                return waiting or {}
 
         job = partial(self.run_in_shared_commit, caller, work_if_wanted)
         try:

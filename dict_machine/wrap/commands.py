@@ -89,7 +89,7 @@ def serve_wrapper_command(agent: Agent, ledger: Ledger, options: Options) -> Non
     """Serve the upstream's tools to an MCP client, under this file's rules."""
     wrapper: Any = agent.machine
     with open_upstream(options, wrapper.fingerprints) as wrapper.upstream:
-        wrapper.upstream.connect()
+        wrapper.check_look_first()
         wrapper.target = approval_target(wrapper.upstream, options.label)
         serve_command(agent, ledger, options, RelayHandlers)
 
@@ -98,9 +98,12 @@ def serve_wrapper_command(agent: Agent, ledger: Ledger, options: Options) -> Non
 def doctor_wrapper_command(agent: Agent, ledger: Ledger, options: Options) -> int:
     """Check the store and the upstream's tools, and record nothing."""
     wrapper: Any = agent.machine
-    with open_upstream(options, wrapper.fingerprints) as upstream:
-        checks = {"store": check_store, "upstream": partial(check_upstream, upstream)}
-        return run_checks(checks, agent, ledger)
+    with open_upstream(options, wrapper.fingerprints) as wrapper.upstream:
+        checks = {"store": check_store, "upstream": partial(check_upstream, wrapper.upstream)}
+        if code := run_checks(checks, agent, ledger):
+            return code
+        wrapper.check_look_first()
+        return 0
 
 
 @WRAPPER_COMMANDS.add("config", CLIENT, add_upstream_options, LABEL_OPTION)

@@ -9,12 +9,13 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import count
 from typing import Any
 
 from dict_machine.text import brief
 from dict_machine.values import levels_of
+from ledger import warn
 
 Message = dict[str, Any]
 Listener = Callable[[Message], None]
@@ -22,6 +23,8 @@ Listener = Callable[[Message], None]
 MAX_ANSWER_BYTES = 200_000_000
 MAX_ANSWER_DEPTH = 200  # The SDK cannot send a client much more.
 NOT_CARRIED_OUT = (307, 308, 401, 403, 405, 413, 429)  # HTTP statuses
+START_OF_AN_ANSWER = re.compile(r'\s*\{\s*"(jsonrpc|id|result|error)"')
+GRACE_SECONDS = 2  # for a proper answer to follow a line that may have been a garbled one
 
 # A server should end when its input closes, but some do not, and we may be killed without warning.
 # So a shell watches both processes, and ends the server's process group once either is gone.
@@ -43,6 +46,12 @@ class AnswerLost(Exception):
     """The server may have acted on a request. Its text completes "The upstream server ..."."""
 
 
+def lost_answer(why: str, said: object) -> AnswerLost:
+    """What a server said may quote a password, so like a crash's text it goes only to stderr."""
+    warn(f"The upstream server {why}: {brief(said, 500)}")
+    return AnswerLost(why)
+
+
 def read_message(text: str) -> Message:
     """Parse one line. A line of the server's log gives {}, and a garbled answer is AnswerLost."""
     try:
@@ -54,11 +63,11 @@ def read_message(text: str) -> Message:
             raise AnswerLost(f"sent an answer that is nested more than {MAX_ANSWER_DEPTH} deep")
     except (ValueError, RecursionError):
         message = None
-    if isinstance(message, dict):
-        return message
-    if re.match(r'\s*\{\s*"(jsonrpc|id|result|error)"', text) or (
-        '"jsonrpc"' in text and '"method"' not in text
-    ):
+    if isinstance(message, dict):  # Some servers leave "jsonrpc" out, and some log in JSON.
+        is_json_rpc = "jsonrpc" in message or message.keys() <= {"id", "result", "error"}
+        return message if is_json_rpc else {}
+    is_no_request = re.search(r'"(result|error)"\s*:', text) or '"method"' not in text
+    if ('"jsonrpc"' in text and is_no_request) or START_OF_AN_ANSWER.match(text):
         raise AnswerLost("sent an answer that cannot be read")
     return {}
 
@@ -110,8 +119,12 @@ class Connection:
             del self.open_calls[str(number)], self.progress[str(number)]
 
     async def notify(self, method: str, params: Message) -> None:
-        with suppress(NotSent, AnswerLost):  # The next request will say what is wrong.
-            await self.send({"jsonrpc": "2.0", "method": method, "params": params})
+        await self.send_quietly({"method": method, "params": params})
+
+    async def send_quietly(self, fields: Message) -> None:
+        """Send what gets no answer. If that fails, it says nothing of any call that is open."""
+        with suppress(NotSent, AnswerLost):
+            await self.send({"jsonrpc": "2.0", **fields})
 
     async def receive(self, text: str) -> None:
         """Handle one message. Raise AnswerLost for an answer whose call cannot be identified."""
@@ -119,25 +132,25 @@ class Connection:
         answer = self.open_calls.get(str(message.get("id")))
         match message:
             case {"jsonrpc": _, "method": "ping", "id": number}:
-                await self.send({"jsonrpc": "2.0", "id": number, "result": {}})
+                await self.send_quietly({"id": number, "result": {}})
             case {"jsonrpc": _, "method": _, "id": number}:
                 error = {"code": -32601, "message": "The gate passes no request on to its client."}
-                await self.send({"jsonrpc": "2.0", "id": number, "error": error})
+                await self.send_quietly({"id": number, "error": error})
             case {"method": "notifications/progress", "params": dict(params)}:
                 if listener := self.progress.get(str(params.get("progressToken"))):
                     listener(params)
             case {"jsonrpc": _, "method": str()}:
                 self.on_notification(message)
-            case {"jsonrpc": _, "error": error} if message.get("id") is None:
-                raise AnswerLost(f"answered with an error that names no call: {brief(error, 500)}")
+            case {"error": _} | {"result": _} if message.get("id") is None:
+                raise lost_answer("sent an answer that names no call", message)
             case _ if not answer or answer.done():  # Its call was cancelled, or this is a log.
                 pass
             case {"error": {"code": int(), "message": str()} as error}:
                 answer.set_result({"error": error})
             case {"result": dict(result)}:
                 answer.set_result({"result": result})
-            case {"jsonrpc": _}:
-                answer.set_exception(AnswerLost(f"answered with no result: {brief(message, 500)}"))
+            case _:
+                answer.set_exception(lost_answer("answered with no result", message))
 
 
 def quote_for_cmd(words: Sequence[str], env: dict[str, str]) -> list[str]:
@@ -172,24 +185,50 @@ class StdioConnection(Connection):
                 words = quote_for_cmd(words, env)
             program, *rest = words
             self.process = await create_windows_process(program, rest, env, sys.stderr, self.cwd)
-        self.reading = asyncio.create_task(self.read_lines())  # The loop holds it only weakly.
+        self.reading = asyncio.create_task(self.read_lines())  # The loop holds tasks only weakly.
+        self.watching = asyncio.create_task(self.watch_process())
+
+    async def watch_process(self) -> None:
+        """A child of a server that has died may keep its output open."""
+        import asyncio
+
+        while self.process.returncode is None:
+            await asyncio.sleep(0.5)
+        self.is_open = False
+        await asyncio.sleep(GRACE_SECONDS)
+        self.end_calls("ended before it answered")
 
     async def read_lines(self) -> None:
         from anyio.streams.buffered import BufferedByteReceiveStream
 
         lines = BufferedByteReceiveStream(self.process.stdout)
         with suppress(Exception):  # However its output ends, no call may be left waiting.
-            while self.is_open:
+            while self.is_open or self.open_calls:
                 line = await lines.receive_until(b"\n", MAX_ANSWER_BYTES)
+                text = line.decode("utf-8-sig", errors="replace")
                 try:
-                    await self.receive(line.decode("utf-8-sig", errors="replace"))
+                    await self.receive(text)
                 except AnswerLost as lost:
-                    # With several calls open, a later answer could be taken for the wrong one.
-                    self.is_open = len(self.open_calls) <= 1
-                    self.end_calls(str(lost))
+                    self.end_calls_soon(text, str(lost))
         self.is_open = False
         self.end_calls("ended before it answered")
         await self.close()
+
+    def end_calls_soon(self, line: str, why: str) -> None:
+        """End the open calls, unless the line was only a log of an answer that then arrives."""
+        import asyncio
+
+        calls = dict(self.open_calls)
+        named = [calls[n] for n in re.findall(r'"id"\s*:\s*"?([0-9]+)', line) if n in calls]
+
+        def end_if_unanswered() -> None:
+            if all(answer.done() for answer in named or calls.values()):
+                return
+            # With several calls open, a later answer could be taken for the wrong one.
+            self.is_open &= len(self.open_calls) <= 1
+            self.end_calls(why)
+
+        asyncio.get_running_loop().call_later(GRACE_SECONDS, end_if_unanswered)
 
     def end_calls(self, why: str) -> None:
         for answer in self.open_calls.values():
@@ -273,21 +312,28 @@ class HttpConnection(Connection):
         from httpx2 import EventSource
 
         status, kind = response.status_code, response.headers.get("content-type", "").lower()
+        # Only a request has an answer. With a 401 or a 403, it would say no more than the status.
+        answer = self.open_calls.get(str(message.get("id"))) if "method" in message else None
+        if answer and status not in (401, 403) and kind.startswith("application/json"):
+            with suppress(AnswerLost) if status >= 300 else nullcontext():
+                await self.receive((await response.aread()).decode("utf-8-sig", errors="replace"))
         # Some servers say 400 for a lost session. Believe that only of a request that cannot act.
         is_gone = status == 404 or (status == 400 and message.get("method") == "tools/list")
         if is_gone and "mcp-session-id" in self.client.headers:
             self.is_open = False
+        elif "mcp-session-id" in response.headers:
+            self.client.headers["mcp-session-id"] = response.headers["mcp-session-id"]
+        if answer and answer.done():
+            if status >= 500:
+                answer.result()["status"] = status  # Whatever it says, a write may have acted.
+            return
+        if is_gone and not self.is_open:
             raise NotSent(f"no longer knows our session (HTTP {status})")
         if status in NOT_CARRIED_OUT:
             raise NotSent(f"answered HTTP {status} {response.reason_phrase}")
-        if "mcp-session-id" in response.headers:
-            self.client.headers["mcp-session-id"] = response.headers["mcp-session-id"]
-        if not ("id" in message and "method" in message):  # Only a request has an answer.
+        if not answer:
             return
-        answer = self.open_calls[str(message["id"])]
-        if status < 500 and kind.startswith("application/json"):
-            await self.receive((await response.aread()).decode("utf-8-sig", errors="replace"))
-        elif status < 500 and kind.startswith("text/event-stream"):
+        if status < 500 and kind.startswith("text/event-stream"):
             async for event in EventSource(response, MAX_ANSWER_BYTES):
                 await self.receive(event.data)
                 if answer.done():

@@ -3,7 +3,6 @@
 import argparse
 import os
 import re
-import runpy
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -104,7 +103,9 @@ def wrap_command(ledger: Ledger, options: Options) -> None:
     say_table([("tool", "annotated as", "so it is"), *rows])
     say()
     say(f"The annotations are only the server's word. Check each row, and edit {file}.", YELLOW)
-    gate = runpy.run_path(str(file))["GATE"]
+    from runpy import run_path  # A vendored agent should not load it at every start.
+
+    gate = run_path(str(file))["GATE"]
     agent = Agent(gate, file.absolute(), (), {}, {})
     ledger = Ledger(Path(options.home or gate.default_home(), ledger.path.name))
     config_wrapper_command(agent, ledger, options)

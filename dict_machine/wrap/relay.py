@@ -2,6 +2,8 @@
 
 import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from threading import Event
@@ -18,6 +20,7 @@ from dict_machine.serving.handlers import (
     has_connection,
     protocol_error,
 )
+from dict_machine.serving.transports import LAST_REPLIES_SECONDS
 from dict_machine.wrap.connection import Listener, Message
 
 OTHER_READS = ("resources/read", "prompts/get")  # These are recorded as actions too.
@@ -137,7 +140,28 @@ class RelayHandlers(Handlers):
         if params.get("ref", {}).get("type") == "ref/resource" and not self.machine.resources:
             raise protocol_error(INVALID_PARAMS, "This server has no resources.")
         await self.run_unordered(upstream.connect)
-        return unwrap_result(await self.run_unordered(partial(upstream.ask, method, params)))
+        with self.cancellation() as cancelled:
+            ask = partial(upstream.ask, method, params, cancelled=cancelled)
+            return unwrap_result(await self.run_unordered(ask))
+
+    @contextmanager
+    def cancellation(self) -> Iterator[Any]:
+        """A Future that is set when the block ends, or when a stopping server has waited enough."""
+        import asyncio
+        from concurrent.futures import Future
+
+        async def outlast_the_server() -> None:
+            while not self.workers.is_stopping:
+                await asyncio.sleep(0.5)
+            await asyncio.sleep(LAST_REPLIES_SECONDS)
+
+        cancelled: Future[None] = Future()
+        watching = asyncio.create_task(outlast_the_server())
+        watching.add_done_callback(lambda _: cancelled.set_result(None))
+        try:
+            yield cancelled
+        finally:
+            watching.cancel()
 
     async def run_unordered(self, work: Any) -> Any:
         """Run blocking work on a worker. `begun` is set at once, so no later request waits."""
@@ -152,29 +176,28 @@ class RelayHandlers(Handlers):
         self, context: Any, caller: Caller, call: ToolCall, waiting: Reply | None
     ) -> Reply:
         import asyncio
-        from concurrent.futures import Future
 
         loop = asyncio.get_running_loop()
+        # Progress must rise, and that of `--wait` has run from 0 to 1.
+        offset = 1 if waiting and self.settings.wait_seconds else 0
 
         def on_progress(news: Message) -> None:
-            report = context.session.report_progress(
-                *map(news.get, ["progress", "total", "message"])
-            )
+            numbers = [news.get("progress"), news.get("total")]
+            numbers = [n + offset if isinstance(n, int | float) else n for n in numbers]
+            report = context.session.report_progress(*numbers, news.get("message"))
             asyncio.run_coroutine_threadsafe(report, loop)
 
         wants_progress = "progressToken" in (context.params.get("_meta") or {})
         connection = context.request and context.request.headers.get("mcp-session-id")
-        relayed = Relayed(
-            viewer=[caller.name, connection],
-            meta=without_protocol_keys(context.params).get("_meta", {}),
-            on_progress=on_progress if wants_progress else None,
-            cancelled=Future(),
-        )
-        work = partial(self.machine.relay, call.name, call.arguments, relayed)
-        try:
+        with self.cancellation() as cancelled:
+            relayed = Relayed(
+                viewer=[caller.name, connection],
+                meta=without_protocol_keys(context.params).get("_meta", {}),
+                on_progress=on_progress if wants_progress else None,
+                cancelled=cancelled,
+            )
+            work = partial(self.machine.relay, call.name, call.arguments, relayed)
             return await self.run_at_gate(caller, work, waiting, is_slow=True)
-        finally:
-            relayed.cancelled.set_result(None)
 
     def tool_result(self, reply: Reply) -> Any:
         if reply.get("error") in (None, "service_error"):

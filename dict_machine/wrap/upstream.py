@@ -31,6 +31,7 @@ from dict_machine.wrap.connection import (
     Message,
     NotSent,
     StdioConnection,
+    lost_answer,
 )
 from ledger import digest, say, warn
 
@@ -89,6 +90,10 @@ class Upstream:
         params = {"name": tool, "arguments": dict(arguments or {})}
         try:
             answer = self.ask("tools/call", params, is_write)
+        except Refusal as refused:
+            if is_write and refused.error == "action_error":
+                self._has_memory = False  # Its whole session is in doubt, so hold no write back.
+            raise
         finally:
             HAS_SENT.set(True)
         if "error" in answer:
@@ -130,11 +135,12 @@ class Upstream:
         except NotSent as error:
             raise unavailable(str(error)) from None
         except AnswerLost as error:
-            self._has_memory &= not is_write  # A doubt stops the caller, so hold no write back.
             raise no_answer(str(error)) from None
         self._has_memory |= method == "tools/call"
-        if is_write and answer.get("error", {}).get("code") in LOST_BY_A_BRIDGE:
-            raise no_answer(f"answered {brief(answer['error'], 500)}")
+        code, status = answer.get("error", {}).get("code"), answer.pop("status", None)
+        if is_write and (status or code in LOST_BY_A_BRIDGE):
+            why = f"answered HTTP {status}" if status else f"answered with the error {code}"
+            raise no_answer(str(lost_answer(why, answer)))
         if answer.get("result", {}).get("resultType", "complete") != "complete":
             raise no_answer("asked a question, which the gate cannot pass on")
         return answer

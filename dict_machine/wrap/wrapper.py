@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import wraps
-from itertools import takewhile
+from itertools import product, takewhile
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -195,6 +195,15 @@ class Wrapper(Machine):
         return any(entry["kind"] == "step" for entries in later for entry in entries)
 
     # ---- look_first ------------------------------------------------------------------------------
+
+    def check_look_first(self) -> None:
+        """A rule with a misspelt input would guard nothing."""
+        tools = self.upstream.connect().tools
+        for write, (read, *shared) in self.look_first.items():
+            for tool, name in product([write, read], shared):
+                schema = tools.get(tool, {}).get("inputSchema") or {}
+                if name not in (spelt_out(schema, schema).get("properties") or [name]):
+                    raise Refusal(f"look_first names '{name}', which is no input of '{tool}'.")
 
     def _check_has_looked(
         self, write: str, inputs: Message, relayed: Relayed, held: ExitStack

@@ -14,7 +14,7 @@ import pytest
 from support import ERAS, bodies, command, serve, store, verified
 from upstreams import eventually, has_ended, mock_on_http, mock_server, notes, served, tool
 
-from dict_machine import START, Machine, MachineError, Output, Refusal, Upstream
+from dict_machine import START, Machine, MachineError, Output, Refusal, ServiceError, Upstream
 from dict_machine.wrap.upstream import HAS_SENT, tool_fingerprint
 from ledger import canonical
 
@@ -239,6 +239,10 @@ def test_a_lost_effect_is_a_doubt_in_which_reads_still_work(client, gate, tmp_pa
         {"lines": ['{"jsonrpc": "2.0", "id": ID, "result": {"mean": -nan}}']},
         {"lines": ['Loading...{"result": {}, "jsonrpc": "2.0", "id": ID}']},
         {"lines": ['{"result": {"content": [{"te']},
+        {"lines": ['Loading...{"jsonrpc": "2.0", "id": ID, "result": {"method": "GET"}}']},
+        {"lines": ['{"jsonrpc": "2.0", "id": null, "result": {}}']},
+        {"lines": ['{"id": ID, "error": "boom"}']},
+        {"then": "leave a child"},
         {"lines": ['{"jsonrpc": "2.0", "id": null, "error": {"code": -32603, "message": "?"}}']},
         {"lines": ['{"jsonrpc": "2.0", "id": ID, "result": null}']},
         {"lines": ['{"jsonrpc": "2.0", "id": ID, "result": ' + '{"a":' * 300 + "1" + "}" * 301]},
@@ -248,9 +252,10 @@ def test_a_lost_effect_is_a_doubt_in_which_reads_still_work(client, gate, tmp_pa
     ],
     ids=lambda arguments: str(arguments)[:70],
 )
-def test_an_answer_that_is_lost_may_have_acted(shop, arguments):
-    with pytest.raises(Refusal) as lost:
-        shop.call("put", arguments)
+def test_an_answer_that_is_lost_may_have_acted(shop, arguments, monkeypatch):
+    monkeypatch.setattr("dict_machine.wrap.connection.GRACE_SECONDS", 0.1)
+    with pytest.raises(Refusal) as lost:  # No proper answer follows a garbled line.
+        shop.call("put", arguments | {"then": "wait"} if "lines" in arguments else arguments)
     assert lost.value.error == "action_error"
     assert shop.call("look", {"result": {"content": [text("Tea")]}}).value == "Tea"
 
@@ -258,6 +263,7 @@ def test_an_answer_that_is_lost_may_have_acted(shop, arguments):
 def test_a_log_is_no_answer_and_half_a_character_costs_only_itself(shop):
     logs = ["INFO hello", "{'a': 1}", '{"level": 30, "id": ID, "error": "none"}', "[1]", ""]
     logs += ['got {"jsonrpc": "2.0", "id": ID, "method": "tools/call"}']
+    logs += ['{"level": 30, "id": ID, "result": {}}', 'sent {"jsonrpc": "2.0", "id": ID, "result"']
     result = {"content": [text("Jam \ud83c, \U0001f353")]}
     assert shop.call("put", {"lines": logs, "result": result}).value == "Jam \ufffd, \U0001f353"
 
@@ -421,6 +427,12 @@ def test_http_says_that_nothing_was_done_only_when_that_is_known(tmp_path, monke
             before = len(notes(tmp_path, "headers"))
             assert error_of(shop, "put", status=status) == "action_error"
             assert len(notes(tmp_path, "headers")) == before + 1  # It is never sent again.
+        ping = '{"jsonrpc": "2.0", "id": 99, "method": "ping"}'  # Our answer to it is refused.
+        assert error_of(shop, "put", lines=[ping]) is None
+        partly = {"code": 1, "message": "3 of 5 went out."}
+        with pytest.raises(ServiceError):
+            shop.call("put", {"status": 429, "error": partly})
+        assert error_of(shop, "put", status=500, error=partly) == "action_error"
         assert error_of(shop, "put", then="die") == "action_error"
         child.wait()
         assert error_of(shop, "put") == "unavailable"

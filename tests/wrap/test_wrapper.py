@@ -257,6 +257,25 @@ def test_once_holds(file, home, server):
         assert client.call("put", order="A-2")["result"] == DONE
 
 
+def test_two_calls_that_wait_on_one_request_run_once(file, home, server, tmp_path):
+    with relayed(file, home, server, "--wait", "60") as client:
+        calls = [client.start("tools/call", name="drop", arguments={}, _meta={"progressToken": 1})]
+        calls += [client.begin("drop")]
+        client.call("put")  # By now both wait.
+        approve(file, home, "Request 1 waits", lasts=timedelta(hours=1))
+        results = [client.finish(call)["result"] for call in calls]
+    assert results.count(DONE) == len(reached(tmp_path, "drop")) == 1
+    progress = [news["params"]["progress"] for news in client.heard]
+    assert progress == sorted(set(progress))
+
+
+def test_look_first_with_a_misspelt_input_is_refused(file, home, server):
+    edit(file, "look_first={}", 'look_first={"drop": ("look", "path")}')
+    for name in "serve", "doctor":
+        said = command(file, name, "--home", home, "--", *server, code=1).stderr
+        assert "'path', which is no input of 'drop'" in said
+
+
 # ---- When things go wrong ------------------------------------------------------------------------
 
 
@@ -276,7 +295,22 @@ def test_a_doubt_stops_its_call_everywhere_and_holds_its_tool_back(file, home, s
     with relayed(file, home, server) as client:
         assert client.call("drop", reworded=True)["result"] == DONE
     assert reached(tmp_path, "drop") == [timed_out, {"reworded": True}]
+    # Only the code is recorded, since an upstream's words may quote a password.
+    assert any(e.get("message", "").endswith("with the error -32001.") for e in bodies(home))
     assert verified(home)["ok"]
+
+
+def test_after_a_crash_in_one_write_the_next_is_told_of_the_restart(client):
+    client.call("set", database="sandbox")
+    assert "may have acted" in client.says("put", then="die")
+    assert "was restarted" in client.says("set", row=1)
+
+
+def test_a_read_that_never_ends_does_not_keep_the_gate_alive(client, tmp_path):
+    client.begin("look", then="wait")
+    eventually(lambda: reached(tmp_path, "look"))
+    client.child.terminate()
+    client.child.wait(60)
 
 
 def test_the_repeat_of_a_failed_write_waits_for_a_person(client, file, home, monkeypatch):
