@@ -192,7 +192,7 @@ def test_a_wrapper_gets_a_table_of_rules_and_its_waiting_call_goes_on(home, tmp_
         rules = "put-item effect, only after look drop effect, needs approval"
         assert rules in page.text
         call = client.begin("drop", zone="b", area="a")
-        page = eventually(lambda: "waiting" in site.get().text and site.get())
+        page = eventually(lambda: "Nothing is waiting" not in site.get().text and site.get())
         assert re.search('Upstream: .*staging.* zone "b" area "a"', page.text)
         site.post(page.form("approve"))
         assert client.finish(call)["result"] == {"content": []}
