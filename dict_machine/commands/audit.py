@@ -12,6 +12,13 @@ AddUp = Callable[[Sequence[Entry]], Tally]
 AuditRow = dict[str, Any]
 
 MISSING_ENTRY: Entry = {"seq": 0, "ts": "?", "action": "?", "inputs": {}}
+DECISION_PHASES = ("approval", "rejection", "settlement")
+
+
+def decided_seq(entry: Entry) -> int:
+    """The seq of the request or the intent that an entry decides, or 0."""
+    seq = entry.get("intent" if entry.get("phase") == "settlement" else "approval")
+    return seq if entry.get("phase") in DECISION_PHASES and type(seq) is int else 0
 
 
 class SessionAudit:
@@ -21,7 +28,7 @@ class SessionAudit:
         self.tally = tally
         self.entries = {entry["seq"]: entry for entry in history}
         self.states: dict[int, dict[str, Any]] = {}  # At each entry that a person may be shown.
-        self.naming: defaultdict[object, list[Entry]] = defaultdict(list)
+        self.follow_ups: defaultdict[object, list[Entry]] = defaultdict(list)
         state: dict[str, Any] = {}
         for entry in history:
             state = applied([entry], state)
@@ -29,14 +36,14 @@ class SessionAudit:
                 self.states[entry["seq"]] = state
             for field in "approval", "intent":
                 if type(entry.get(field)) is int:
-                    self.naming[entry[field]].append(entry)
+                    self.follow_ups[entry[field]].append(entry)
 
     def fate_of_call(self, entry: Entry) -> str:
         """What became of a call that ran, through any repeats, settlements and late outcomes."""
         fate, tries = f"it began at seq {entry['seq']}, and was cut short", [entry]
         for later in tries:  # The list grows as we go.
             if later["kind"] in ("intent", "contradiction"):
-                tries += [e for e in self.naming[later["seq"]] if e["seq"] > later["seq"]]
+                tries += [e for e in self.follow_ups[later["seq"]] if e["seq"] > later["seq"]]
         for later in sorted(tries, key=lambda later: later["seq"]):
             if later == self.tally.running:
                 return "it is running"
@@ -51,7 +58,7 @@ class SessionAudit:
         return fate
 
     def fate_of_approval(self, seq: int) -> str:
-        for entry in self.naming[seq]:
+        for entry in self.follow_ups[seq]:
             if entry["kind"] == "rejection":
                 return f"it was taken back by {entry.get('by')}, at seq {entry['seq']}"
             if entry["kind"] in ("intent", "step", "refusal") and "lasting" not in entry:
@@ -63,14 +70,13 @@ class SessionAudit:
         return "the session moved on, and it was never used"
 
     def decision_row(self, decision: Entry) -> AuditRow:
-        is_settlement = decision["phase"] == "settlement"
-        seq = decision.get("intent" if is_settlement else "approval", 0)
-        asked = self.entries.get(seq, MISSING_ENTRY) if type(seq) is int else MISSING_ENTRY
-        if is_settlement:
+        seq = decided_seq(decision)
+        asked = self.entries.get(seq, MISSING_ENTRY)
+        if decision["phase"] == "settlement":
             verb, fate = "settled", self.fate_of_call(asked if asked["seq"] else decision)
         elif decision["kind"] == "approval":
             verb, fate = "approved", self.fate_of_approval(asked["seq"])
-        elif any("covers_until" in entry for entry in self.naming[asked["seq"]]):
+        elif any("covers_until" in entry for entry in self.follow_ups[asked["seq"]]):
             verb, fate = "rejected", "its lasting approval was ended"
         else:
             verb, fate = "rejected", "it did not run"
@@ -102,9 +108,9 @@ class SessionAudit:
 
 def decision_rows(ledger: Ledger, add_up: AddUp, since: str) -> Iterator[AuditRow]:
     """Each decision since that time, and any earlier one that has covered a call since then."""
-    decisions, covered = [], []
+    decisions, covered = [], []  # The second is the calls that ran under a lasting approval.
     for entry in with_progress(ledger.entries(), "reading entry"):
-        if entry["session"] and entry.get("phase") in ("approval", "rejection", "settlement"):
+        if entry["session"] and entry.get("phase") in DECISION_PHASES:
             decisions.append(entry)
         elif entry["session"] and "lasting" in entry and "intent" not in entry:
             covered.append(entry)
@@ -119,10 +125,9 @@ def decision_rows(ledger: Ledger, add_up: AddUp, since: str) -> Iterator[AuditRo
         history = ledger.history(session_id) or entries
         audit = SessionAudit(history, add_up(history))
         for entry in entries:
-            is_decision = entry.get("phase") not in (None, "intent")
-            rows[entry["seq"]] = (audit.decision_row if is_decision else audit.covered_call_row)(
-                entry
-            )
+            is_decision = entry.get("phase") in DECISION_PHASES
+            make_row = audit.decision_row if is_decision else audit.covered_call_row
+            rows[entry["seq"]] = make_row(entry)
 
     calls_under = defaultdict(list)
     for entry in covered:
@@ -143,10 +148,8 @@ def say_decision(row: AuditRow) -> None:
         say(f"Reason: {row['reason']}")
     say(f"Outcome: {row['outcome']}.")
     if row["covers_until"]:
-        count = len(row["covered_calls"])
-        say(
-            f"It was given for any inputs until {row['covers_until']!s:.19}Z. Later calls: {count}."
-        )
+        until, count = row["covers_until"], len(row["covered_calls"])
+        say(f"It was given for any inputs until {until!s:.19}Z. Later calls: {count}.")
     for call in row["covered_calls"]:
         say(f"  seq {call['seq']} at {call['ts'][:19]}Z, {call_text(call)}: {call['outcome']}.")
     if row["erased"]:

@@ -19,7 +19,6 @@ from dict_machine.commands.viewer import VIEWER_COMMANDS
 from dict_machine.errors import MachineError
 from dict_machine.machine import Machine, Reply
 from dict_machine.serving.describe import GATE_TOOLS, VERSION, Agent, Step
-from dict_machine.web.command import WEB_COMMANDS
 from ledger import Commands, Ledger, add_command, run_command_line
 
 BUILT_IN_COMMANDS = {  # One family on each line, in the order in which --help lists them.
@@ -28,7 +27,6 @@ BUILT_IN_COMMANDS = {  # One family on each line, in the order in which --help l
     **DOCTOR_COMMANDS,
     **VENDOR_COMMANDS,
     **DECIDE_COMMANDS,
-    **WEB_COMMANDS,
     **VIEWER_COMMANDS,
     **ERASE_COMMANDS,
 }

@@ -9,7 +9,7 @@ from functools import partial
 
 from dict_machine.approvals import check_decidable, lasting_text
 from dict_machine.commands.audit import decision_rows, say_decision
-from dict_machine.commands.launch import has_terminal, typed_command
+from dict_machine.commands.launch import answers_yes, has_terminal, typed_command
 from dict_machine.commands.options import (
     BARE_FILE_OPTION,
     FILE_OPTION,
@@ -38,7 +38,6 @@ from ledger import (
     Ledger,
     Options,
     os_user,
-    printable,
     say,
     say_json,
     stamp,
@@ -112,21 +111,21 @@ def person_confirms(ledger: Ledger, items: Sequence[Item], *remarks: str, questi
         say_case(ledger, item)
     for remark in dict.fromkeys(remarks):
         say(remark, YELLOW)
-    try:
-        return input(f"{printable(question)} [y/N] ").strip().lower() in ("y", "yes")
-    except EOFError:
-        print()
-        return False
+    if not (agrees := answers_yes(question)):
+        say("Left as it was.")
+    return agrees
 
 
-def conclude(reply: Reply | None, done: str) -> int:
-    if reply and "error" in reply:
-        raise CommandError(reply["message"])
-    say(f"{done} It is on record as seq {reply['seq']}." if reply else "Left as it was.")
-    return 0 if reply else 1
+def report_decision(machine: Machine, reply: Reply, done: str) -> int:
+    """Say whether the gate took a decision, and return the exit code."""
+    if "error" in reply:
+        warn(f"{machine.name}: {reply['message']}")
+        return 1
+    say(f"{done} It is on record as seq {reply['seq']}.")
+    return 0
 
 
-def next_move(agent: Agent, ledger: Ledger, item: Item) -> str:
+def advice_text(agent: Agent, ledger: Ledger, item: Item) -> str:
     command, seq = partial(typed_command, agent, ledger), item.entry["seq"]
     if item.status == "waiting":
         return f"Decide with `{command(f'approve {seq}')}`, or put reject for approve."
@@ -194,7 +193,7 @@ def approvals_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     for item in items:
         say_case(ledger, item)
         say(age_text(item))
-        say(next_move(agent, ledger, item))
+        say(advice_text(agent, ledger, item))
         say()
     if not items:
         say("Nothing is waiting, and nothing is in doubt.")
@@ -217,11 +216,6 @@ def request_item(machine: Machine, ledger: Ledger, seq: int, approves: bool) -> 
     if session.waiting == request:
         return Item("waiting", session, request)
     return Item("approved" if request in session.live_requests else "lasting", session, request)
-
-
-def agrees_to(machine: Machine, ledger: Ledger, seq: int, approves: bool) -> bool:
-    item, verb = request_item(machine, ledger, seq, approves), "Approve" if approves else "Reject"
-    return person_confirms(ledger, [item], question=f"{verb} this {item.entry['action']}?")
 
 
 def duration_option(text: str) -> timedelta:
@@ -260,16 +254,11 @@ def approve_command(agent: Agent, ledger: Ledger, options: Options) -> int:
         what += f", and later ones for {min(lasts, machine.approval_lifetime or lasts)}"
         remarks = [lasting_text(item.entry) for item in items]
     if not person_confirms(ledger, items, *remarks, question=f"Approve {what}?"):
-        return conclude(None, "")
-    gate, code = Gate(machine, ledger), 0
-    for item in items:
-        try:
-            reply = gate.approve(item.entry["seq"], by=by, lasts=lasts)
-            conclude(reply, "Approved: the agent can repeat its call now.")
-        except CommandError as error:  # It was withdrawn meanwhile. The others still count.
-            warn(f"{machine.name}: {error}")
-            code = 1
-    return code
+        return 1
+    gate, done = Gate(machine, ledger), "Approved: the agent can repeat its call now."
+    # If one request was withdrawn meanwhile, the others still count.
+    replies = (gate.approve(item.entry["seq"], by=by, lasts=lasts) for item in items)
+    return max(report_decision(machine, reply, done) for reply in replies)
 
 
 @DECIDE_COMMANDS.add(
@@ -281,10 +270,11 @@ def approve_command(agent: Agent, ledger: Ledger, options: Options) -> int:
 def reject_command(agent: Agent, ledger: Ledger, options: Options) -> int:
     """Show a call that waits or has an approval, and reject it or end that if you say yes."""
     by = decider(options)
-    gate = Gate(agent.machine, ledger)
-    agreed = agrees_to(agent.machine, ledger, options.seq, approves=False)
-    reply = gate.reject(options.seq, by=by, reason=options.reason) if agreed else None
-    return conclude(reply, "Rejected.")
+    item = request_item(agent.machine, ledger, options.seq, approves=False)
+    if not person_confirms(ledger, [item], question=f"Reject this {item.entry['action']}?"):
+        return 1
+    reply = Gate(agent.machine, ledger).reject(options.seq, by=by, reason=options.reason)
+    return report_decision(agent.machine, reply, "Rejected.")
 
 
 @DECIDE_COMMANDS.add(
@@ -313,9 +303,9 @@ def settle_command(agent: Agent, ledger: Ledger, options: Options) -> int:
         raise CommandError(str(refused)) from None
     fate = "happened" if options.happened else "did NOT happen, so that it may be taken again"
     setting = f", and set {', '.join(exact_pairs(changes))}" if changes else ""
-    reply = None
     question = f"Record that this {intent['action']} {fate}{setting}?"
-    if person_confirms(ledger, [Item("in_doubt", session, intent)], question=question):
-        found = {"happened": options.happened, "changes": changes, "intent": intent["seq"]}
-        reply = Gate(agent.machine, ledger).settle(session.session_id, by=by, **found)
-    return conclude(reply, "Settled.")
+    if not person_confirms(ledger, [Item("in_doubt", session, intent)], question=question):
+        return 1
+    found = {"happened": options.happened, "changes": changes, "intent": intent["seq"]}
+    reply = Gate(agent.machine, ledger).settle(session.session_id, by=by, **found)
+    return report_decision(agent.machine, reply, "Settled.")

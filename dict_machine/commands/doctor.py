@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dict_machine.commands.launch import with_client
-from dict_machine.commands.options import (
-    Family,
-)
+from dict_machine.commands.options import Family
 from dict_machine.commands.viewer import missing_text
 from dict_machine.errors import Cancelled, Refusal
 from dict_machine.once import check_not_renamed
@@ -40,7 +38,8 @@ def check_graph(agent: Agent, ledger: Ledger) -> str:
     for guard in guards:
         try:
             guard(as_state(machine.initial))
-        except (Exception, SystemExit) as error:  # Most may only mean that it needs a later state.
+        except (Exception, SystemExit) as error:
+            # Only an unknown name or `state.key` is surely a bug. It may just need a later state.
             if isinstance(error, NameError) or isinstance(getattr(error, "obj", None), dict):
                 raise CommandError(f"The guard '{guard.__name__}' cannot run: {error}.") from None
     guarded = len(edges) - edges.count(None)
@@ -53,7 +52,7 @@ def check_room(folder: Path, store: Path) -> None:
 
     try:
         with TemporaryFile(dir=folder) as probe:
-            if os.name == "posix" and store.exists():  # There, what is skipped takes no room.
+            if os.name == "posix" and store.exists():  # A sparse file as long as the store.
                 probe.seek(store.stat().st_size)
             probe.write(os.urandom(ROOM_NEEDED))
             probe.flush()
@@ -91,7 +90,7 @@ def check_server(agent: Agent, ledger: Ledger) -> str:
     return str(with_client(agent, ledger.path.parent, greet))
 
 
-def upstreams_of(agent: Agent) -> dict[str, Any]:
+def find_upstreams(agent: Agent) -> dict[str, Any]:
     """Each Upstream beside the actions. The class is not imported, or `vendor` would carry it."""
     found = {}
     for action in agent.machine.actions.values():
@@ -114,7 +113,7 @@ def doctor_command(agent: Agent, ledger: Ledger, options: Options) -> int:
     """Check the graph, the store, the SDK and any upstream server, and record nothing."""
     checks: dict[str, Callable[[Agent, Ledger], str]]
     checks = {"graph": check_graph, "store": check_store, "server": check_server}
-    for name, upstream in upstreams_of(agent).items():
+    for name, upstream in find_upstreams(agent).items():
         checks[f"upstream {name}"] = partial(check_upstream, upstream)
     return run_checks(checks, agent, ledger)
 

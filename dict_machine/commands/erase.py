@@ -7,27 +7,21 @@ other work has. Whatever else may hold the words is left, and listed with the co
 
 import json
 import re
-import sys
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import datetime, timedelta
 
-from dict_machine.commands.launch import has_terminal
-from dict_machine.commands.options import (
-    SESSION_HELP,
-    Family,
-    flag,
-    option,
-)
+from dict_machine.commands.launch import answers_yes, has_terminal
+from dict_machine.commands.options import SESSION_HELP, Family, flag, option
 from dict_machine.serving.describe import Agent
 from dict_machine.session import summarize
 from ledger import CommandError, Entry, Ledger, Options, say, trusted, with_progress
 
 ERASE_COMMANDS = Family()
 
-# In characters: a phrase that raises a suspicion, and a whole text and a sentence that are proof.
-SHORTEST_SIGN, SHORTEST_QUOTE, SHORTEST_QUOTED_SENTENCE = 12, 16, 40
+SHORTEST_SIGN = 12  # characters of a shared phrase, for its place to be listed
+SHORTEST_QUOTE, SHORTEST_QUOTED_SENTENCE = 16, 40  # of a whole text or a sentence, to be erased
 FEW_PHRASES = 100  # Up to this many, to look for each in turn is quicker than an index.
 STOCK_PHRASE_ABOVE = 20  # A phrase that is in more places than this is no sign of anything.
 AT_WORK_FOR = timedelta(minutes=30)  # After each entry of a session that has not ended.
@@ -35,7 +29,7 @@ ONE_ENTRY = re.compile("seq:([0-9]{1,18})")
 WORDY_FIELDS = "action", "inputs", "changed", "appended", "returned"
 
 
-def with_forks(ledger: Ledger, session: str) -> list[Entry]:
+def entries_with_forks(ledger: Ledger, session: str) -> list[Entry]:
     """The entries of a session, of those that it came from, and of those that went on from it."""
     found: dict[str, list[Entry]] = {}
     session = ledger.history(session)[0]["session"]
@@ -45,24 +39,24 @@ def with_forks(ledger: Ledger, session: str) -> list[Entry]:
     return [entry for own in found.values() for entry in own]
 
 
-def entries_at(ledger: Ledger, place: str) -> list[Entry]:
+def place_entries(ledger: Ledger, place: str) -> list[Entry]:
     """A place is a session with its forks, or one entry, such as "seq:12"."""
     if not (seq := ONE_ENTRY.fullmatch(place)):
-        return with_forks(ledger, place)
+        return entries_with_forks(ledger, place)
     return list(filter(None, [ledger.entry(int(seq[1]))]))
 
 
-def texts_in(value: object) -> Iterator[str]:
+def leaf_texts(value: object) -> Iterator[str]:
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list):
         for item in value:
-            yield from texts_in(item)
+            yield from leaf_texts(item)
     else:
         yield str(value)
 
 
-def phrases_in(
+def search_phrases(
     texts: Iterable[str], shortest: int = SHORTEST_SIGN, shortest_sentence: int = SHORTEST_SIGN
 ) -> set[str]:
     """How each text and each of its first sentences begins, as that would stand in JSON."""
@@ -128,10 +122,10 @@ def search_for_words(
     ledger: Ledger, own: list[Entry], words: list[str] | None
 ) -> tuple[set[str], dict[str, str]]:
     """The places that quote some work, and those that are suspect, each with the reason."""
-    inputs = list(texts_in([entry["inputs"] for entry in own]))
+    inputs = list(leaf_texts([entry["inputs"] for entry in own]))
     quotable = inputs if words is None else words
-    quotes = phrases_in(quotable, SHORTEST_QUOTE, SHORTEST_QUOTED_SENTENCE)
-    find_phrases = phrase_finder(quotes | phrases_in(inputs + quotable))
+    quotes = search_phrases(quotable, SHORTEST_QUOTE, SHORTEST_QUOTED_SENTENCE)
+    find_phrases = phrase_finder(quotes | search_phrases(inputs + quotable))
     found = defaultdict[str, set[str]](set)  # For each phrase, the places that have it.
     queries = defaultdict[str, set[str]](set)  # The same, for the phrases of the lone reads.
     other_work, records, meanwhile = set(), set(), set()
@@ -142,7 +136,7 @@ def search_for_words(
         if not (is_stray or entry["session"]):  # The agent's own, such as another ticket.
             records.add(place)
         if is_lone_read(entry):
-            for phrase in phrases_in(texts_in(entry["inputs"])):
+            for phrase in search_phrases(leaf_texts(entry["inputs"])):
                 queries[phrase].add(place)
         elif began_meanwhile:
             meanwhile.add(place)
@@ -179,7 +173,7 @@ def erase_work(
     the store locked, before `erase` is given the seqs to pass to Ledger.erase. With `words`, a
     quotation must be of those, and any session that has one and has no topic is erased too.
     """
-    own = [entry for place in places() for entry in entries_at(ledger, place)]
+    own = [entry for place in places() for entry in place_entries(ledger, place)]
     ledger.check_erasable({entry["seq"] for entry in own})  # Before anybody is asked in vain.
     quoting, suspects = search_for_words(ledger, own, words)
     what = f"{title}, and what quotes it ({', '.join(sorted(quoting))})" if quoting else title
@@ -187,11 +181,12 @@ def erase_work(
         say(f"This would erase {what}. It cannot be undone.")
         if not has_terminal():
             raise CommandError("There is no terminal to ask, so nothing was erased. Give --yes.")
-        print("Go on? [y/N] ", end="", flush=True)
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        if not answers_yes("Go on?"):
             raise CommandError("Nothing was erased.")
     with ledger.writing():
-        doomed = (entry for place in {*places(), *quoting} for entry in entries_at(ledger, place))
+        doomed = (
+            entry for place in {*places(), *quoting} for entry in place_entries(ledger, place)
+        )
         erase({entry["seq"] for entry in doomed})
     say(f"Erased {what}. Backups and earlier exports may still hold it.")
     if suspects:
@@ -205,8 +200,8 @@ def has_ended(ledger: Ledger, session: str) -> bool:
 
 
 def check_erasable_alone(ledger: Ledger, place: str) -> None:
-    """A session with an erased entry takes no more steps, and its state repeats its inputs."""
-    if not (entries := entries_at(ledger, place)):
+    """Refuse an entry whose session or topic would break without it, or still hold its words."""
+    if not (entries := place_entries(ledger, place)):
         raise CommandError(f"There is no entry at {place}.")
     entry, session = entries[0], entries[0]["session"]
     if entry["kind"] == "erasure":
@@ -232,7 +227,7 @@ def sessions_erase_command(agent: Agent, ledger: Ledger, options: Options) -> No
         title = f"the entry at {place}"
     else:
         place = ledger.resolve(place)
-        forks = dict.fromkeys(entry["session"] for entry in with_forks(ledger, place))
+        forks = dict.fromkeys(entry["session"] for entry in entries_with_forks(ledger, place))
         del forks[place]
         title = f"session {place}"
         if forks:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dict_machine.serving.describe import Agent
-from ledger import CommandError, Ledger
+from ledger import CommandError, Ledger, printable
 
 SDK_REQUIREMENT = "mcp>=2.4.1,<3"
 
@@ -45,6 +45,14 @@ def has_terminal() -> bool:
     # On Windows, NUL claims to be a terminal too. Python reads it as a file, unlike a console.
     source = getattr(getattr(sys.stdin, "buffer", None), "raw", None)
     return os.name != "nt" or not isinstance(source, io.FileIO)
+
+
+def answers_yes(question: str) -> bool:
+    try:
+        return input(f"{printable(question)} [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        print()
+        return False
 
 
 def need_sdk() -> None:

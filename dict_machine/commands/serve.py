@@ -1,4 +1,4 @@
-"""serve and config: starting the server, and telling a client how to reach it."""
+"""serve, config and web: starting the server or the page, and telling a client how to connect."""
 
 import argparse
 import json
@@ -10,11 +10,9 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+from dict_machine.commands.decide import BY_OPTION
 from dict_machine.commands.launch import launch_words, need_sdk, typed_command
-from dict_machine.commands.options import (
-    Family,
-    option,
-)
+from dict_machine.commands.options import Family, option
 from dict_machine.serving.describe import GATE_TOOLS, Agent
 from dict_machine.serving.handlers import Handlers, Settings
 from dict_machine.serving.server import WorkflowHandlers
@@ -62,7 +60,7 @@ def say_how_to_connect(agent: Agent, tokens: Tokens | None, url: str) -> None:
     warn(f"  {codex}")
 
 
-def say_what_stdio_waits_for(agent: Agent, ledger: Ledger) -> None:
+def explain_stdio(agent: Agent, ledger: Ledger) -> None:
     command = partial(typed_command, agent, ledger)
     warn(f"{agent.machine.name} is waiting for an MCP client to send JSON-RPC on standard input.")
     warn("A client starts this server by itself. Press Ctrl-C, and try one of these:")
@@ -144,7 +142,7 @@ def serve_command(
         variable = agent.machine.setting("TOKEN")
         tokens = find_tokens(options.tokens, variable, ledger.path.with_name("token"))
     if on_stdio and os.isatty(0):
-        say_what_stdio_waits_for(agent, ledger)
+        explain_stdio(agent, ledger)
     settings = Settings(
         on_stdio,
         options.strict_errors,
@@ -211,3 +209,16 @@ def config_command(agent: Agent, ledger: Ledger, options: Options, *more_words: 
     warn(f"For {options.client}, merge this into {place}.")
     if ledger.key:
         warn("Your LEDGER_KEY is not shown. Add it to the entry's env.")
+
+
+# ---- web -----------------------------------------------------------------------------------------
+
+
+@SERVE_COMMANDS.add(
+    "web", option("--port", type=port_option, default=0, help="default: any free one"), BY_OPTION
+)
+def web_command(agent: Agent, ledger: Ledger, options: Options) -> None:
+    """Serve a page on which to watch sessions, and to approve, reject and settle."""
+    from dict_machine.web.server import serve_page  # No other command waits for it to load.
+
+    serve_page(agent, ledger, options)

@@ -8,31 +8,29 @@ library, and answers to the name of each module that it was made from.
 import ast
 import hashlib
 import json
-import os
 import re
 import shlex
-import shutil
 import sys
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from importlib.util import decode_source
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from dict_machine.commands.launch import SDK_REQUIREMENT
 from dict_machine.commands.vendor_edits import (
     Import,
-    edited,
+    apply_edits,
+    drop_statements,
     import_lines,
     imported_modules,
-    imports_in,
+    list_imports,
     new_names,
+    node_edit,
     opening_imports,
-    renamed,
-    replacing,
-    without,
+    rename_globals,
 )
+from dict_machine.commands.viewer import write_atomically
 from dict_machine.serving.describe import VERSION, Agent
 from ledger import CommandError, Options, warn
 
@@ -50,14 +48,14 @@ def write_copy(agent: Agent, options: Options) -> None:
         subject, text = "the library", library_copy()
     else:
         subject, text = agent.machine.name, agent_copy(agent.machine.name, agent.file)
-    data = sealed(text, subject)
+    data = add_seal(text, subject)
     if options.output is None:
         sys.stdout.buffer.write(data)
         return
     check_target(options.output, agent.file)
     if options.output.exists() and not options.force:
         check_unedited(options.output, subject)
-    write_atomically(options.output.resolve(), data)
+    write_atomically(options.output.resolve(), [data])
 
 
 # ---- The two forms -------------------------------------------------------------------------------
@@ -109,6 +107,7 @@ if __name__ == "__main__":  # python -m dict_machine wrap
 
 
 def agent_copy(name: str, file: Path) -> str:
+    # 1. Take off the agent's source what works only at the top of a file.
     source = decode_source(file.read_bytes())
     check_imports(file, source)
     script = script_block(file, source)
@@ -116,34 +115,37 @@ def agent_copy(name: str, file: Path) -> str:
     source = SCRIPT_BLOCK.sub("", source.removeprefix(shebang))
     docstring, source = split_docstring(source)
 
-    parts = sections_of(modules_for(needed_by(source)))
-    renames = new_names("\n".join(parts.values()), unlinked(source, {}))
-    imports, parts = hoisted({title: renamed(text, renames) for title, text in parts.items()})
+    # 2. Put the library's modules before it, with new names where they clash with the agent's.
+    parts = module_sections(modules_in_load_order(needed_modules(source)))
+    renames = new_names("\n".join(parts.values()), drop_library_imports(source, {}))
+    parts = {title: rename_globals(text, renames) for title, text in parts.items()}
+    imports, parts = hoist_imports(parts)
     opening = [node for node in opening_imports(source) if not from_library(node)]
-    parts[f"the agent: {name}"] = unlinked(without(source, opening), renames)
-    imports += imports_in(opening)
+    parts[f"the agent: {name}"] = drop_library_imports(drop_statements(source, opening), renames)
+    imports += list_imports(opening)
 
+    # 3. Write the top again, with the imports of all the parts.
     future = [found for found in imports if found.module == "__future__"]
     others = [found for found in imports if found not in [*future, Import("", "sys", None)]]
     header = shebang + AGENT_HEADER.format(name=name, version=VERSION, file=shlex.quote(file.name))
     top = [script, docstring, import_lines(future), AGENT_START, import_lines(others)]
-    return joined(header, top, parts)
+    return join_sections(header, top, parts)
 
 
 def library_copy() -> str:
-    public = [module for module in FILES if exported_by(module)]
-    modules = modules_for([*public, "dict_machine.wrap.new_file"])
-    names = sorted({name for module in public for name in exported_by(module)})
+    public = [module for module in FILES if public_names(module)]
+    modules = modules_in_load_order([*public, "dict_machine.wrap.new_file"])
+    names = sorted({name for module in public for name in public_names(module)})
     inner = [module.removeprefix("dict_machine") for module in sorted(modules) if "." in module]
     packages = sorted({module.split(".")[1] for module in public if "." in module})
-    parts = sections_of(modules)
+    parts = module_sections(modules)
     parts["what an agent can import"] = LIBRARY_END.format(
         names=list_lines(names), packages=" = ".join(packages), modules=list_lines(inner)
     )
-    imports, parts = hoisted(parts)
-    docstring, _ = split_docstring(source_of("dict_machine"))
+    imports, parts = hoist_imports(parts)
+    docstring, _ = split_docstring(module_source("dict_machine"))
     header = LIBRARY_HEADER.format(version=VERSION, sdk=SDK_REQUIREMENT)
-    return joined(header, [docstring, import_lines(imports)], parts)
+    return join_sections(header, [docstring, import_lines(imports)], parts)
 
 
 def list_lines(items: Iterable[str]) -> str:
@@ -155,20 +157,21 @@ def split_docstring(source: str) -> tuple[str, str]:
     tree = ast.parse(source)
     if ast.get_docstring(tree) is None:
         return "", source
-    return f"{ast.get_source_segment(source, tree.body[0])}\n", without(source, tree.body[:1])
+    docstring = tree.body[0]
+    return f"{ast.get_source_segment(source, docstring)}\n", drop_statements(source, [docstring])
 
 
-def hoisted(parts: Mapping[str, str]) -> tuple[list[Import], dict[str, str]]:
+def hoist_imports(parts: Mapping[str, str]) -> tuple[list[Import], dict[str, str]]:
     """The imports, and the parts without them. One inside a function is lazy, and stays there."""
     imports, rest = [], {}
     for title, text in parts.items():
         nodes = [node for node in ast.parse(text).body if imported_modules(node)]
-        imports += imports_in(nodes)
-        rest[title] = without(text, nodes)
+        imports += list_imports(nodes)
+        rest[title] = drop_statements(text, nodes)
     return imports, rest
 
 
-def joined(header: str, top: Iterable[str], parts: Mapping[str, str]) -> str:
+def join_sections(header: str, top: Iterable[str], parts: Mapping[str, str]) -> str:
     """The header, a line for the seal, the contents, the top of the code and the sections."""
     before = f"{header}#\n{UNSEALED}\n#\n"
     after = "".join(f"\n{block}" for block in top if block)
@@ -185,23 +188,23 @@ def joined(header: str, top: Iterable[str], parts: Mapping[str, str]) -> str:
 
 
 @cache
-def source_of(module: str) -> str:
+def module_source(module: str) -> str:
     return decode_source(FILES[module].read_bytes())
 
 
 @cache
-def code_of(module: str) -> str:
+def module_code(module: str) -> str:
     """Its source, less what makes sense only in a module of its own."""
-    source = source_of(module)
+    source = module_source(module)
     own = "__all__", "if __name__", "if __package__", "if TYPE_CHECKING"
     nodes = [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Assign | ast.If)]
     lines = source.split("\n")
     dropped = [node for node in nodes if lines[node.lineno - 1].lstrip().startswith(own)]
-    return edited(source, [replacing(n, "")._replace(start=(n.lineno, 0)) for n in dropped])
+    return apply_edits(source, [node_edit(n, "")._replace(start=(n.lineno, 0)) for n in dropped])
 
 
-def exported_by(module: str) -> list[str]:
-    for node in ast.parse(source_of(module)).body:
+def public_names(module: str) -> list[str]:
+    for node in ast.parse(module_source(module)).body:
         match node:
             case ast.Assign(targets=[ast.Name(id="__all__")]):
                 return list(ast.literal_eval(node.value))
@@ -218,56 +221,58 @@ def library_imports(source: str) -> list[ast.ImportFrom]:
     return [node for node in nodes if isinstance(node, ast.ImportFrom) and from_library(node)]
 
 
-def origin_of(module: str, name: str) -> tuple[str, str]:
+def find_definition(module: str, name: str) -> tuple[str, str]:
     """The module that defines a name, and what it is called there. Others only pass it on."""
-    for found in imports_in(library_imports(code_of(module))):
+    for found in list_imports(library_imports(module_code(module))):
         if found.bound == name:
-            return origin_of(found.module, found.name)
+            return find_definition(found.module, found.name)
     if f"{module}.{name}" in FILES:
         raise CommandError(f"To vendor it, write `from {module}.{name} import ...` instead.")
     return module, name
 
 
-def needed_by(source: str) -> list[str]:
-    return [origin_of(found.module, found.name)[0] for found in imports_in(library_imports(source))]
+def needed_modules(source: str, to_load: bool = False) -> list[str]:
+    """The modules that define what a source imports. To load, it needs none of the lazy ones."""
+    nodes = [node for node in library_imports(source) if not (to_load and node.col_offset)]
+    return [find_definition(found.module, found.name)[0] for found in list_imports(nodes)]
 
 
-def modules_for(wanted: Iterable[str]) -> list[str]:
+def modules_in_load_order(wanted: Iterable[str]) -> list[str]:
     """These modules and all that they need, each after those that it needs in order to load."""
     ordered: list[str] = []
 
     def add(module: str) -> None:
-        if module in ordered:
-            return
-        for found in imports_in(n for n in library_imports(code_of(module)) if not n.col_offset):
-            add(origin_of(found.module, found.name)[0])
-        ordered.append(module)
+        if module not in ordered:
+            for needed in needed_modules(module_code(module), to_load=True):
+                add(needed)
+            ordered.append(module)
 
     for module in wanted:
         add(module)
     for module in ordered:  # What a function imports may come later, so the list grows.
-        for needed in needed_by(code_of(module)):
+        for needed in needed_modules(module_code(module)):
             add(needed)
     return ordered
 
 
-def unlinked(source: str, renames: Mapping[str, str]) -> str:
+def drop_library_imports(source: str, renames: Mapping[str, str]) -> str:
     """With each import from the library gone, or an assignment if the name must change."""
     edits = []
     for node in library_imports(source):
         assignments = []
-        for found in imports_in([node]):
-            _, name = origin_of(found.module, found.name)
+        for found in list_imports([node]):
+            _, name = find_definition(found.module, found.name)
             name = renames.get(name, name)
             if name != found.bound:
                 assignments.append(f"{found.bound} = {name}")
-        edits.append(replacing(node, "; ".join(assignments)))
-    return edited(source, edits)
+        edits.append(node_edit(node, "; ".join(assignments)))
+    return apply_edits(source, edits)
 
 
-def sections_of(modules: Iterable[str]) -> dict[str, str]:
+def module_sections(modules: Iterable[str]) -> dict[str, str]:
     """The code of each module by its file's name, unless only a docstring is left of it."""
-    parts = {FILES[m].relative_to(ROOT).as_posix(): unlinked(code_of(m), {}) for m in modules}
+    titles = {module: FILES[module].relative_to(ROOT).as_posix() for module in modules}
+    parts = {title: drop_library_imports(module_code(m), {}) for m, title in titles.items()}
     return {title: text for title, text in parts.items() if split_docstring(text)[1]}
 
 
@@ -344,7 +349,7 @@ def checksum(data: bytes) -> bytes:
     return hashlib.sha256(data).hexdigest()[:32].encode()
 
 
-def sealed(text: str, subject: str) -> bytes:
+def add_seal(text: str, subject: str) -> bytes:
     digits = checksum(text.encode()).decode()
     seal = f"{UNSEALED} of {subject}, by which `vendor` notices an edit: {digits}"
     return text.replace(UNSEALED, seal, 1).encode()
@@ -372,16 +377,3 @@ def check_unedited(target: Path, subject: str) -> None:
     else:
         return
     raise CommandError(f"{target} {trouble}. Name another file, or add --force to replace it.")
-
-
-def write_atomically(target: Path, data: bytes) -> None:
-    """After a crash or a full disk, the target is either as it was or complete."""
-    with TemporaryDirectory(dir=target.parent, prefix=".vendor-") as folder:
-        draft = Path(folder, target.name)
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)

@@ -19,12 +19,12 @@ class Edit(NamedTuple):
     text: str
 
 
-def replacing(node: ast.stmt | ast.expr | ast.alias, text: str) -> Edit:
+def node_edit(node: ast.stmt | ast.expr | ast.alias, text: str) -> Edit:
     end = node.end_lineno or 0, node.end_col_offset or 0
     return Edit((node.lineno, node.col_offset), end, text)
 
 
-def edited(source: str, edits: Iterable[Edit]) -> str:
+def apply_edits(source: str, edits: Iterable[Edit]) -> str:
     lines = source.encode().split(b"\n")
     for (first, start), (last, end), text in sorted(edits, reverse=True):
         before, after = lines[first - 1][:start], lines[last - 1][end:]
@@ -38,8 +38,8 @@ def edited(source: str, edits: Iterable[Edit]) -> str:
     return b"\n".join(lines).decode().strip("\n")
 
 
-def without(source: str, statements: Iterable[ast.stmt]) -> str:
-    return edited(source, [replacing(statement, "") for statement in statements])
+def drop_statements(source: str, statements: Iterable[ast.stmt]) -> str:
+    return apply_edits(source, [node_edit(statement, "") for statement in statements])
 
 
 # ---- Each import once, on top --------------------------------------------------------------------
@@ -64,7 +64,7 @@ def imported_modules(node: ast.AST) -> list[str]:
     return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
 
 
-def imports_in(statements: Iterable[ast.stmt]) -> list[Import]:
+def list_imports(statements: Iterable[ast.stmt]) -> list[Import]:
     found = []
     for node in statements:
         if isinstance(node, ast.Import):
@@ -85,7 +85,7 @@ def opening_imports(source: str) -> Iterator[ast.stmt]:
     for node in ast.parse(source).body:
         if not imported_modules(node):
             return
-        for found in imports_in([node]):
+        for found in list_imports([node]):
             if found.name == "*" or meanings.setdefault(found.bound, found) != found:
                 return
         yield node
@@ -176,9 +176,9 @@ def local_names(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -
 def name_edits(node: ast.AST, renames: Mapping[str, str]) -> Iterator[Edit]:
     if isinstance(node, ast.Name) and node.id in renames:
         new = renames[node.id]  # Under another name, `super` needs __class__ to be mentioned.
-        yield replacing(node, f"(__class__ and {new})" if node.id == "super" else new)
+        yield node_edit(node, f"(__class__ and {new})" if node.id == "super" else new)
     if isinstance(node, ast.Global):
-        yield replacing(node, "global " + ", ".join(renames.get(n, n) for n in node.names))
+        yield node_edit(node, "global " + ", ".join(renames.get(n, n) for n in node.names))
     inside, body = renames, list[ast.AST]()
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
         shadowed = local_names(node)
@@ -192,7 +192,7 @@ def name_edits(node: ast.AST, renames: Mapping[str, str]) -> Iterator[Edit]:
             yield from name_edits(child, inside if child in body else renames)
 
 
-def renamed(source: str, renames: Mapping[str, str]) -> str:
+def rename_globals(source: str, renames: Mapping[str, str]) -> str:
     if not renames:
         return source
     tree = ast.parse(source)
@@ -200,11 +200,11 @@ def renamed(source: str, renames: Mapping[str, str]) -> str:
     for node in tree.body:
         if isinstance(node, ast.Import | ast.ImportFrom):
             aliases = [alias for alias in node.names if alias.name in renames]
-            edits += [replacing(a, f"{a.name} as {renames[a.name]}") for a in aliases]
+            edits += [node_edit(a, f"{a.name} as {renames[a.name]}") for a in aliases]
         elif isinstance(node, Definition) and node.name in renames:
             column = len(KEYWORDS[type(node)])
             end = node.lineno, column + len(node.name)
             edits.append(Edit((node.lineno, column), end, renames[node.name]))
-    text = edited(source, edits)
+    text = apply_edits(source, edits)
     used = [old for old, new in renames.items() if old in vars(builtins) and new in text]
     return "".join(f"from builtins import {old} as {renames[old]}\n" for old in used) + text

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import wraps
 from itertools import chain, islice, zip_longest
@@ -88,7 +88,7 @@ def reads_exports(view: Command) -> Command:
     """Let a command read a file in place of the store: named by --file, or instead of an ID."""
 
     @wraps(view)
-    def either(agent: Agent, ledger: Ledger, options: Options) -> None:
+    def view_store_or_file(agent: Agent, ledger: Ledger, options: Options) -> None:
         name = options.session or ""
         if name != "last" and os.path.isfile(name) and not ledger.find("topic", name):
             options.file, options.session = Path(name), None
@@ -101,7 +101,7 @@ def reads_exports(view: Command) -> Command:
                 warn(f"{options.file} does not verify: {found['message']}.")
             view(agent, file, options)
 
-    return either
+    return view_store_or_file
 
 
 def chosen_history(ledger: Ledger, options: Options) -> list[Entry]:
@@ -114,12 +114,12 @@ def missing_text(count: int) -> str:
 
 
 def say_pending(item: Item) -> None:
-    handle, seq, call = item.session.session_id, item.entry["seq"], call_text(item.entry)
+    session_id, seq, call = item.session.session_id, item.entry["seq"], call_text(item.entry)
     if item.status == "in_doubt":
         what = f"seq {seq}, {call}, has no known outcome"
-        say(f"IN DOUBT in session {handle}: {what}. See `settle {handle}`.", RED)
+        say(f"IN DOUBT in session {session_id}: {what}. See `settle {session_id}`.", RED)
     elif item.status == "waiting":
-        say(f"WAITING for approval in session {handle}: {call}. See `approve {seq}`.", YELLOW)
+        say(f"WAITING for approval in session {session_id}: {call}. See `approve {seq}`.", YELLOW)
 
 
 @VIEWER_COMMANDS.add(
@@ -135,10 +135,10 @@ def sessions_ls_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """List the sessions, the most recently used first."""
     if options.session:
         raise LedgerError(f"There is no file '{options.session}'.")
-    handles = ledger.sessions()
-    histories = map(ledger.history, islice(handles, options.limit))
+    session_ids = ledger.sessions()
+    histories = map(ledger.history, islice(session_ids, options.limit))
     shown = [session_of(agent.machine, history).summary() for history in histories]
-    more = next(handles, None)
+    more = next(session_ids, None)
     if options.json:
         say_json(shown)
     elif shown:
@@ -182,7 +182,7 @@ def sessions_show_command(agent: Agent, ledger: Ledger, options: Options) -> Non
 def sessions_diff_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     """Compare the paths and the states of two sessions."""
     histories = [ledger.history(ledger.resolve(name)) for name in (options.a, options.b)]
-    handles = [history[-1]["session"] for history in histories]
+    session_ids = [history[-1]["session"] for history in histories]
     for entry in filter(damaged, chain(*histories)):
         warn(fault_text(entry))
     paths = [[call_text(e) for e in history if e["kind"] == "step"] for history in histories]
@@ -193,22 +193,22 @@ def sessions_diff_command(agent: Agent, ledger: Ledger, options: Options) -> Non
         if name not in a or name not in b or canonical(a[name]) != canonical(b[name])
     }
     if options.json:
-        say_json({"sessions": handles, "paths": paths, "state": differing})
+        say_json({"sessions": session_ids, "paths": paths, "state": differing})
         return
     steps = [[f"step {n}", *pair] for n, pair in enumerate(zip_longest(*paths, fillvalue="-"), 1)]
     values = [[name, *map(brief, pair)] for name, pair in differing.items()]
-    say_table([["", *handles], *steps, *values])
+    say_table([["", *session_ids], *steps, *values])
     if not differing:
         say("Their states are the same.")
 
 
-def newly_stuck(machine: Machine, ledger: Ledger, begun: set[str]) -> Iterator[Item]:
-    """What now needs a person in these sessions. A runner that dies writes no entry."""
-    for handle in sorted(begun):
-        history = ledger.history(handle)
+def newly_pending(machine: Machine, ledger: Ledger, begun: set[str]) -> Iterator[Item]:
+    """What now needs a person in these sessions. One that runs stays: it may die with no entry."""
+    for session_id in sorted(begun):
+        history = ledger.history(session_id)
         session = session_of(machine, history) if history else None
         if not (session and session.running):
-            begun.remove(handle)
+            begun.remove(session_id)
         if session:
             yield from items_in(ledger, session)
 
@@ -244,9 +244,9 @@ def watch_command(agent: Agent, ledger: Ledger, options: Options) -> None:
                     say_log_line(entry)
                     if entry["kind"] in PENDING_KINDS and entry["session"]:
                         begun.add(entry["session"])
-            for item in newly_stuck(agent.machine, ledger, begun):
+            for item in newly_pending(agent.machine, ledger, begun):
                 say_pending(item)
-        except LedgerError as error:  # A long import, say. The tail outlasts it.
+        except LedgerError as error:  # The store may only be busy, as in a long import.
             warn(str(error))
             sleep(2)
 
@@ -337,7 +337,7 @@ def last_entry(ledger: Ledger) -> Entry:
     return newest[0]
 
 
-def is_extended_by(ledger: Ledger, file: Path) -> bool:
+def is_earlier_export(ledger: Ledger, file: Path) -> bool:
     """Whether a file is an earlier export of this chain, so that to replace it loses nothing."""
     entries = ledger.entries()
     for _, exported, stored_hash, fault in file_links(file, ledger.key):
@@ -347,6 +347,23 @@ def is_extended_by(ledger: Ledger, file: Path) -> bool:
         if fault not in (None, "no_key") and exported.get("erased_by") != entry.get("erased_by", 0):
             return False  # It was edited, which may be evidence too.
     return True
+
+
+def write_atomically(target: Path, chunks: Iterable[bytes], is_private: bool = False) -> None:
+    """After a crash or a full disk, the target is either as it was or complete."""
+    draft = target.with_name(f"{target.name}.{os.urandom(4).hex()}.part")
+    try:
+        if is_private:
+            create_private(draft)
+        with draft.open("wb") as file:
+            if target.exists() and not is_private:
+                draft.chmod(target.stat().st_mode)
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 @VIEWER_COMMANDS.add(
@@ -364,19 +381,11 @@ def export_command(agent: Agent, ledger: Ledger, options: Options) -> None:
     if target.exists() and (not target.is_file() or looks_like_a_store(target)):
         raise LedgerError(f"{options.output} is a store or a folder. Name another file.")
     # An older export is evidence: it is replaced only by a whole new one that has all of it.
-    if target.exists() and not (options.force or is_extended_by(ledger, target)):
+    if target.exists() and not (options.force or is_earlier_export(ledger, target)):
         advice = "Name another file, or give --force to replace it."
         raise LedgerError(f"{options.output} is not an export that this chain extends. {advice}")
-    draft = target.with_name(f"{target.name}.{os.getpid()}.part")
-    create_private(draft)
-    try:
-        with draft.open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(with_progress(ledger.export(), "exporting entry"))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    lines = with_progress(ledger.export(), "exporting entry")
+    write_atomically(target, map(str.encode, lines), is_private=True)
 
 
 @VIEWER_COMMANDS.add("head")

@@ -6,7 +6,7 @@ from itertools import islice, pairwise
 from typing import NamedTuple, TypeVar
 
 from dict_machine.approvals import check_decidable, lasting_text
-from dict_machine.commands.audit import SessionAudit
+from dict_machine.commands.audit import DECISION_PHASES, SessionAudit, decided_seq
 from dict_machine.commands.decide import TITLES, age_text, case_notes, span_text
 from dict_machine.commands.launch import typed_command
 from dict_machine.errors import Refusal
@@ -29,7 +29,6 @@ from dict_machine.web.reader import PageReader
 from ledger import START, Entry, damaged, digest, fault_text, stamp, utc_now
 
 Listed = TypeVar("Listed")
-DECISION_PHASES = ("approval", "rejection", "settlement")
 
 
 class PageError(Exception):
@@ -157,12 +156,6 @@ def inbox_page(visit: Visit) -> Iterator[object]:
         advice = "A call that needs approval, or whose outcome is unknown, will appear here."
         yield card("done", "Nothing is waiting", advice)
     yield [item_card(visit, item) for item in items], pager
-
-
-def decided_seq(entry: Entry) -> int:
-    """The request or the intent that an entry decides, or 0."""
-    seq = entry.get("intent" if entry.get("phase") == "settlement" else "approval")
-    return seq if entry.get("phase") in DECISION_PHASES and type(seq) is int else 0
 
 
 def entry_page(visit: Visit) -> Iterator[object]:

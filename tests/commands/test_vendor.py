@@ -16,7 +16,7 @@ from collections import Counter
 import pytest
 from support import COFFEE, ROOT, TRIAGE, call, command, environment
 
-from dict_machine.commands.vendor_edits import global_names, renamed
+from dict_machine.commands.vendor_edits import global_names, rename_globals
 
 GATE = (ROOT / "tests/deploy_gate.py").read_text()
 REFUNDS = ROOT / "examples/refund_agent.py"
@@ -344,7 +344,10 @@ def test_imports_whose_order_matters_keep_it(tmp_path, lines):
 
 def test_a_new_name_reaches_every_kind_of_definition():
     source = "async def loop():\n    global pool\n    pool = loop"
-    assert renamed(source, {"loop": "a", "pool": "b"}) == "async def a():\n    global b\n    b = a"
+    assert (
+        rename_globals(source, {"loop": "a", "pool": "b"})
+        == "async def a():\n    global b\n    b = a"
+    )
 
 
 # ---- What -o may replace -------------------------------------------------------------------------
