@@ -51,7 +51,7 @@ def cli(*arguments, stdin=b"", status=0, command=COMMAND, **env):
     )
     assert done.returncode == status, done.stderr
     assert b"Traceback" not in done.stderr
-    return done.stdout.decode(), done.stderr.decode()
+    return done.stdout.decode().replace(os.linesep, "\n"), done.stderr.decode()
 
 
 def jsonl(events):
