@@ -1029,9 +1029,9 @@ class Ledger:
             if "fault" in entry or entry.get(field) == value:
                 yield entry
 
-    def find(self, field: str, value: str, after: int = 0, newest: bool = False) -> Entry | None:
+    def find(self, field: str, value: str, newest: bool = False) -> Entry | None:
         """The first matching entry that was not refused."""
-        entries = self.matching(field, value, after, newest)
+        entries = self.matching(field, value, newest=newest)
         return next((entry for entry in entries if "fault" in entry or not entry["refused"]), None)
 
     def skim(self, action: str) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -180,7 +180,7 @@ STARTING_THE_LOOP = threading.Lock()
 
 @cache
 def named_event_loop(process: int, name: str) -> Any:
-    """One loop for every async action, since a client that they share is tied to its loop."""
+    """One loop for each name in each process: a client that actions share is tied to its loop."""
     import asyncio
 
     loop = asyncio.new_event_loop()

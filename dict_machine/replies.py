@@ -91,8 +91,8 @@ def next_step_hint(caller: Caller, session: Session, allowed: list[str]) -> str:
     return f"Next, call one of these tools: {actions}."
 
 
-def build_hint(caller: Caller, session: Session, ways: Mapping[str, Refusal | None]) -> str:
-    allowed = [action for action, refused in ways.items() if not refused]
+def build_hint(caller: Caller, session: Session, edges: Mapping[str, Refusal | None]) -> str:
+    allowed = [action for action, refused in edges.items() if not refused]
     last, streak = session.last or {}, session.refusals_in_a_row
     must_accept_it = last.get("refusal_reason") in ("rejected", "already_done")
     parts = [f"This call withdrew request {seq}, which will not run." for seq in session.withdrawn]
@@ -103,7 +103,7 @@ def build_hint(caller: Caller, session: Session, ways: Mapping[str, Refusal | No
     parts.append(next_step_hint(caller, session, allowed))
     if session.machine.free_reads:
         parts.append(f"These are allowed at any time: {', '.join(session.machine.free_reads)}.")
-    parts += [str(refused) for refused in ways.values() if refused]
+    parts += [str(refused) for refused in edges.values() if refused]
     for request, _ in session.approved:
         call = f"{session.machine.name_now(request['action'])} {brief(request['inputs'], 500)}"
         parts.append(f"A person has approved {call}: repeat that call.")
@@ -135,12 +135,12 @@ def common_reply_fields(
     }
     if session is None:
         return reply
-    ways, schemas = edge_refusals(session), session.machine.schemas
-    allowed = [action for action, refused in ways.items() if not refused]
+    edges, schemas = edge_refusals(session), session.machine.schemas
+    allowed = [action for action, refused in edges.items() if not refused]
     reply["session"] = session.session_id or None
     reply["valid_next_actions"] = allowed
     reply["next_action_schemas"] = {name: shown_schemas(schemas[name]) for name in allowed}
-    reply["next_hint"] = build_hint(caller, session, ways)
+    reply["next_hint"] = build_hint(caller, session, edges)
     status = session.status
     if status in ("running", "in_doubt", "waiting"):
         reply["status"] = status
