@@ -84,7 +84,7 @@ def replay(db: sqlite3.Connection, session: str) -> tuple[str, Json]:
     return position, order
 
 
-# 4. The gate. A step is one try at an action. It is checked, and then recorded even if refused.
+# 4. The gate. Each call is one try at an action. It is checked, and then recorded even if refused.
 def step(db: sqlite3.Connection, action: str, inputs: Json, session: str) -> Json:
     if session and not db.execute("SELECT 1 FROM entries WHERE session = ?", [session]).fetchone():
         error = "There is no such session. Leave it out to start a new order."

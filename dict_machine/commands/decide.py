@@ -101,7 +101,7 @@ def case_notes(ledger: Ledger, item: Item) -> Iterator[str]:
     elif session.alive:
         yield "Its action is still at work, and may yet act."
     else:
-        yield "A request that it sent, or a program that it started, may still be at work."
+        yield "A message that it sent, or a program that it started, may still be at work."
 
 
 def person_confirms(ledger: Ledger, items: Sequence[Item], *remarks: str, question: str) -> bool:
@@ -255,7 +255,7 @@ def approve_command(agent: Agent, ledger: Ledger, options: Options) -> int:
         remarks = [lasting_text(item.entry) for item in items]
     if not person_confirms(ledger, items, *remarks, question=f"Approve {what}?"):
         return 1
-    gate, done = Gate(machine, ledger), "Approved: the agent can repeat its call now."
+    gate, done = Gate(machine, ledger), "Approved: the model can repeat its call now."
     # If one request was withdrawn meanwhile, the others still count.
     replies = (gate.approve(item.entry["seq"], by=by, lasts=lasts) for item in items)
     return max(report_decision(machine, reply, done) for reply in replies)

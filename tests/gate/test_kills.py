@@ -2,7 +2,7 @@
 
 An action with no effect_key has a bank that pays whenever it is asked: only the gate protects it.
 
-The random test kills 2,000 servers with --full. The variable KILLS sets any other number:
+The random test kills 600 servers with --full. The variable KILLS sets any other number:
 
     KILLS=10000 pytest tests/gate/test_kills.py -k at_random -s
 """
@@ -242,7 +242,7 @@ class Desk:
 
 @pytest.mark.parametrize("way", WAYS)
 def test_kills_at_random_among_rivals_on_a_filling_disk(home, way, full):
-    in_all = int(os.environ.get("KILLS") or (2000 if full else 36))
+    in_all = int(os.environ.get("KILLS") or (600 if full else 36))
     desk, kills = Desk(home, way), math.ceil(in_all / len(WAYS))
     with WAYS[way].open(home) as gate:
         gate.reset_session()

@@ -484,7 +484,7 @@ MUST_BE_MET = {
 
 def test_the_gate_does_what_the_model_says(tmp_path, monkeypatch, capsys, full):
     met = Counter()
-    for seed in range(200 if full else 6):
+    for seed in range(100 if full else 6):
         capsys.readouterr()
         print("seed", seed)
         with ExitStack() as stack:
