@@ -80,7 +80,9 @@ def as_choice(value: Any, choices: Sequence[Any]) -> Any:
     def loosely(word: object) -> object:
         return re.sub(r"[\s_-]+", "_", word.strip().lower()) if isinstance(word, str) else word
 
-    matches = [choice for choice in choices if same_json(loosely(choice), loosely(value))]
+    if value in choices:
+        return value
+    matches = [choice for choice in choices if loosely(choice) == loosely(value)]
     return matches[0] if len(matches) == 1 else value
 
 

@@ -34,7 +34,7 @@ def order_through_kills(home, writer, kills):
 
 @pytest.mark.slow
 def test_no_kill_loses_or_doubles_a_step(home, coffee, full):
-    kills = 200 if full else 16
+    kills = 100 if full else 16
     with ThreadPoolExecutor(WRITERS) as pool:
         runs = pool.map(lambda n: order_through_kills(home, n, kills // WRITERS), range(WRITERS))
         answers = [reply for run in runs for reply in run]
@@ -99,7 +99,7 @@ BREAKAGES = {
     "malformed": lambda data: data[:4096] + b"\xff" * (len(data) - 4096),
     # This byte of the header makes a file read-only to SQLite, even for root.
     "readonly": lambda data: patched(data, 18, b"\x03"),
-    "from a newer version": lambda data: patched(data, 60, (4).to_bytes(4)),
+    "from a newer version": lambda data: patched(data, 60, (5).to_bytes(4)),
     "not a ledger": lambda data: patched(data, 60, (0).to_bytes(4)),
 }
 

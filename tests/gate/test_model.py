@@ -69,6 +69,8 @@ class Case:
     used_keys: dict = field(default_factory=dict)  # {key: the seq of its answer}
     asked_keys: set = field(default_factory=set)  # (key, call) of each request since its last step
 
+    request_keys: dict = field(default_factory=dict)  # {call: the key of its newest request}
+
     @property
     def last(self):
         return self.steps[-1]
@@ -315,12 +317,14 @@ class World:
             case.requests = {s: r for s, r in case.requests.items() if r[1] == "approved"}
             case.requests[reply["approval"]] = call, "waiting", self.now
             case.asked_keys.add((key, call))
+            case.request_keys[call] = key
             self.request_seqs.append((case, reply["approval"]))
 
     def effect_has_run(self, case, call, key, fate, reply):
         is_repeat = bool(case.doubts)
         began = case.doubts.pop(0) if is_repeat else Try(case, call, case.last, set())
-        began.keys.add(key)
+        is_approved = call in self.live(case, "approved").values()
+        began.keys.add(key or (case.request_keys[call] if is_approved else None))
         self.bank.is_for += self.marks_of(began)
         self.first_tries.setdefault((case, case.last, call), self.now)
         case.requests = {}

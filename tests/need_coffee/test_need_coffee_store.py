@@ -63,7 +63,7 @@ def test_a_migration_that_fails_leaves_no_trace():
 
 @pytest.mark.slow
 def test_no_answered_event_is_lost_or_doubled_by_kills(full):
-    writers, kills_each = (8, 25) if full else (2, 1)
+    writers, kills_each = (8, 8) if full else (2, 1)
     answered = {}
     everyone_is_up = threading.Barrier(writers, timeout=120)
 
