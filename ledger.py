@@ -1351,8 +1351,8 @@ class Ledger:
             return
         seq, ts, request = entry["seq"], entry["ts"], str(entry.get("approval"))
         delete = "DELETE FROM pending WHERE session = ? AND"
-        if kind in ("step", "close"):
-            execute(f"{delete} kind IN ('request', 'rejection', 'intent')", session)
+        if kind in ("step", "close") and "follows" in entry:
+            execute(f"{delete} kind NOT IN ('contradiction', 'lasting')", session)
         if kind == "intent":
             execute(f"{delete} kind IN ('request', 'intent')", session)
         if kind in ("step", "refusal", "settlement") and type(entry.get("intent")) is int:
@@ -1403,7 +1403,8 @@ class Ledger:
         **details: Any,
     ) -> Entry:
         """Add one entry to the chain, inside `with ledger.writing()`."""
-        [(follows,)] = self._execute("SELECT max(seq) FROM entries WHERE session = ?", session)
+        newest_of, query = self.memo("newest"), "SELECT max(seq) FROM entries WHERE session = ?"
+        follows = newest_of.get(session) or self._execute(query, session)[0][0]
         assert self._tip, "_execute refuses outside a transaction"
         last_seq, prev = self._tip
         if follows:
@@ -1432,6 +1433,7 @@ class Ledger:
         self._track_unfinished(entry)
         self._track_pending(entry)
         self._tip = (entry["seq"], stored_hash)
+        newest_of[session] = session and entry["seq"]
         return entry
 
     def erase(

@@ -89,7 +89,9 @@ class Runner:
 def perform(call: Call, state: State) -> Outcome:
     """Run the action. It works on copies, so a failure leaves no trace in the state."""
     machine = call.session.machine
-    inputs = deepcopy(inputs_today(machine, call.action, call.inputs))
+    is_on_record = call.approval or call.is_repeat  # Then an older version may have checked them.
+    inputs = inputs_today(machine, call.action, call.inputs) if is_on_record else call.inputs
+    inputs = deepcopy(inputs)
     if call.effect_key:
         inputs["effect_key"] = call.effect_key
     try:

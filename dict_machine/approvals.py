@@ -27,7 +27,7 @@ from ledger import Entry, Ledger, digest, from_now, read_key_hash, trusted
 def with_approval(ledger: Ledger, call: Call, by: str) -> Call:
     """The call with the approval that covers it. If it needs one and has none, it `waits`."""
     session, machine = call.session, call.session.machine
-    if call.is_repeat or call.is_free_read:
+    if call.is_repeat or call.is_free_read or call.kind == "plain":  # No rule stands on these.
         return call
     for request, answer in session.rejected:
         if is_requested(request, call):

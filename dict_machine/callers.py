@@ -47,6 +47,9 @@ class CallerSessions:
         self.last = None if self.last == session_id else self.last
         self.held = tuple(other for other in self.held if other != session_id)
 
+    def snapshot(self) -> "CallerSessions":
+        return CallerSessions(self.last, self.held)
+
     def become(self, other: "CallerSessions") -> None:
         self.last, self.held = other.last, other.held
 

@@ -89,6 +89,8 @@ def read_step(
 
 
 def check_key(given: object) -> str | None:
+    if given is None:
+        return None
     name = "idempotency_key"
     key: str | None = checked_inputs({name: NAME_INPUT}, {name: given})[name]
     if key and not key.isprintable():

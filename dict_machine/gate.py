@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from copy import copy
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -257,7 +256,7 @@ class Gate:
         def call_it(_: Session) -> Reply:
             inputs = checked_inputs(schemas, given)
             gate = Gate(self.machine, self.ledger, self.caller.inside_tool(named))
-            start, culprit = copy(gate.caller.sessions), f"'{tool.__name__}'"
+            start, culprit = gate.caller.sessions.snapshot(), f"'{tool.__name__}'"
             with catch_user_errors(culprit, inputs, passes=(LedgerError,)), self._writing():
                 reply: Reply = for_a_client(as_state(tool(gate, **inputs)))
             if gate.caller.sessions != start:
@@ -384,7 +383,7 @@ class Gate:
         try:
             with self._transaction():
                 self.options.check_wanted()  # The wait for the store's lock may have been long...
-                before = copy(self.caller.sessions)  # ...and other calls may have moved it.
+                before = self.caller.sessions.snapshot()  # ...and other calls may have moved it.
                 yield
         except BaseException:
             self.caller.sessions.become(before or self.caller.sessions)

@@ -152,6 +152,8 @@ BOUNDS = {  # The keywords for the least and the most, and what they count.
     "array": ("minItems", "maxItems", " items"),
     "object": ("minProperties", "maxProperties", " fields"),
 }
+BOUND_NAMES = {name for low, high, _ in BOUNDS.values() for name in (low, high)}
+BOUND_NAMES |= {"exclusiveMinimum", "exclusiveMaximum"}
 
 
 def has_type(value: Any, kind: str) -> bool:
@@ -228,7 +230,7 @@ def misfits(schema: Schema, value: Any, path: str = "") -> Iterator[str]:
         yield f"{where}must be one of {choices_text(schema['enum'])}"
     if "const" in schema and not same_json(schema["const"], value):
         yield f"{where}must be {brief(schema['const'], 500)}"
-    for kind in BOUNDS:
+    for kind in () if BOUND_NAMES.isdisjoint(schema) else BOUNDS:
         if has_type(value, kind) and not is_within_bounds(schema, kind, value):
             yield f"{where}must be {', '.join(bounds_of_kind(schema, kind))}"
     if isinstance(value, list):

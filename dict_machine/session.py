@@ -55,8 +55,8 @@ def difference(state: Mapping[str, Any], update: Mapping[str, Any]) -> Entry:
     changed, appended = {}, {}
     for name, new in update.items():
         old = state.get(name)
-        # Compared as JSON, because in Python 1 == 1.0 == True.
-        if name in state and canonical(old) == canonical(new):
+        # Compared as JSON too, because in Python 1 == 1.0 == True.
+        if name in state and old == new and canonical(old) == canonical(new):
             continue
         both_lists = isinstance(old, list) and isinstance(new, list)
         if both_lists and canonical(old) == canonical(new[: len(state[name])]):
@@ -400,6 +400,7 @@ def load(machine: Machine, ledger: Ledger, name: object) -> Session:
         return session
     if session.intent and session.alive:
         session.alive = is_alive(ledger, session.intent)
-    newer = ledger.own_entries(session.session_id, session.last["seq"])
-    session.add([trusted(entry) for entry in newer])
+    if session.last["seq"] < ledger.newest_seq():
+        newer = ledger.own_entries(session.session_id, session.last["seq"])
+        session.add([trusted(entry) for entry in newer])
     return session

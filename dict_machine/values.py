@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from ledger import refuse_repeated_keys, sorted_json
+from ledger import PLAIN_JSON, refuse_repeated_keys, sorted_json
 
 State = dict[str, Any]
 
@@ -23,10 +23,16 @@ def int_if_whole(digits: str) -> int | float:
     return int(number) if number.is_integer() else number
 
 
+# Every step uses these several times, and to make one costs as much as to use it.
+STRICT_ENCODER = json.JSONEncoder(allow_nan=False, ensure_ascii=False)
+STRICT_DECODER = json.JSONDecoder(object_pairs_hook=refuse_repeated_keys)  # such as 7 and "7"
+CLIENT_DECODER = json.JSONDecoder(parse_int=digits_if_large)
+
+
 def levels_of(value: object) -> Iterator[list[Any]]:
     """The dicts and lists at each depth of a value, the outermost first."""
     level: list[Any] = [value]
-    while level := [item for item in level if isinstance(item, dict | list | tuple)]:
+    while level := [item for item in level if isinstance(item, (dict, list, tuple))]:
         yield level
         level = [part for it in level for part in (it.values() if isinstance(it, dict) else it)]
 
@@ -36,22 +42,23 @@ def as_state(value: object) -> State:
     if not isinstance(value, dict):
         got = type(value).__name__
         raise TypeError(f"expected a dict of what changed ({{}} for nothing), got a {got}")
-    text = json.dumps(value, allow_nan=False, ensure_ascii=False)
+    text = STRICT_ENCODER.encode(value)
     text.encode()  # This refuses a lone surrogate, which no client could be sent.
-    state: State = json.loads(text, object_pairs_hook=refuse_repeated_keys)  # such as 7 and "7"
+    state: State = STRICT_DECODER.raw_decode(text)[0]
     if any(islice(levels_of(state), MAX_STATE_DEPTH, None)):
         raise ValueError(f"the state may be nested at most {MAX_STATE_DEPTH} deep")
     return state
 
 
 def copy_state(state: State) -> State:
-    copy: State = json.loads(sorted_json(state))
+    copy: State = PLAIN_JSON.raw_decode(sorted_json(state))[0]
     return copy
 
 
 def for_a_client(value: Any, sort_keys: bool = False) -> Any:
     """A copy in which a number that JavaScript would round, such as a 64-bit id, is text."""
-    return json.loads(json.dumps(value, sort_keys=sort_keys), parse_int=digits_if_large)
+    text = sorted_json(value) if sort_keys else json.dumps(value)
+    return CLIENT_DECODER.raw_decode(text)[0]
 
 
 def normalize_numbers(value: object) -> Any:
@@ -61,8 +68,8 @@ def normalize_numbers(value: object) -> Any:
 
 def same_json(one: object, other: object) -> bool:
     """Whether two values are equal in JSON, where 1 is 1.0 but is not true."""
-    if one != other:
-        return False
+    if one != other or isinstance(one, str):
+        return one == other
     return sorted_json(normalize_numbers(one)) == sorted_json(normalize_numbers(other))
 
 

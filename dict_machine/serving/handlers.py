@@ -181,15 +181,17 @@ class Handlers(ABC):
         """Run work that may write. If this is cancelled before it is admitted, nothing runs."""
         import asyncio
 
-        admitted, cancelled = Event(), Event()
+        admitted, is_cancelled = Event() if is_slow else None, False
         approval = waiting["approval"] if waiting else None
 
         def check_wanted() -> None:
-            if cancelled.is_set() or (waiting and self.workers.is_stopping):
+            if is_cancelled or (waiting and self.workers.is_stopping):
                 raise Cancelled
 
         def work_if_wanted(gate: Gate) -> Reply:
-            gate.options = CallOptions(check_wanted, admitted.set, approval)
+            gate.options = CallOptions(check_wanted, approval=approval)
+            if admitted:
+                gate.options = gate.options._replace(on_admitted=admitted.set)
             try:
                 return work(gate)
             except Cancelled:
@@ -201,7 +203,7 @@ class Handlers(ABC):
                 return await asyncio.wrap_future(self.workers.submit(job, admitted))
             return await self.run_on_worker(job)
         finally:
-            cancelled.set()  # Once its intent is on disk, an action ends and is recorded anyway.
+            is_cancelled = True  # Once its intent is on disk, an action still ends and is recorded.
 
     async def read_at_gate(self, caller: Caller, work: Callable[[Gate], Result]) -> Result:
         return await self.run_on_worker(partial(self.run_on_own_connection, caller, work))

@@ -31,6 +31,7 @@ from ledger import Entry, Ledger, LedgerError
 
 SESSION_VIEWS = {"state": "A session's state.", "history": "Every attempt in a session."}
 RESOURCE_NOT_FOUND = -32002
+compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 FAILURES = ("action_error", "service_error", "unavailable", "ledger_error", "in_doubt")
 FIRST_PROGRESS_SECONDS = 0.1  # and then each second
 
@@ -134,18 +135,16 @@ class WorkflowHandlers(Handlers):
         failed = reply.get("error") in FAILURES
         blocks = reply.pop("output_blocks", [])
         # Some clients show the model only the text, and some only the structure.
-        text = json.dumps(reply, ensure_ascii=False, separators=(",", ":"))
+        text = compact_json(reply)
         result = {
             "content": [{"type": "text", "text": text}, *blocks],
             "isError": failed or (self.settings.strict_errors and "error" in reply),
         }
         if not blocks:  # Beside a structure, Codex would show the model no block.
-            result["structuredContent"] = reply
+            return result | {"structuredContent": reply, "resultType": "complete"}
         try:
             return sdk_result("CallTool", **result)
         except ValueError:  # The step is on record, so its reply must still arrive.
-            if not blocks:
-                raise
             note = "The action gave content blocks that MCP does not allow, and they are left out."
             return self.tool_result(reply | {"output_note": note})
 
