@@ -1105,13 +1105,19 @@ class Ledger:
 
     def sessions(self) -> Iterator[str]:
         """Every session, the most recently used first."""
-        query = "SELECT seq, CAST(session AS TEXT) FROM entries WHERE session IS NOT NULL"
-        seen = set()
-        for _, session in chain.from_iterable(self._pages(query, newest=True, size=500)):
-            if session not in seen:
-                seen.add(session)
-                if self.has_session(session):  # Not so if the column has been mangled.
-                    yield session
+        query = "CAST(session AS TEXT) FROM entries WHERE session IS NOT NULL"
+        seen: set[str] = set()
+        for page in self._pages(f"SELECT seq, {query}", newest=True, size=500):
+            in_long_sessions = all(session in seen for _, session in page)
+            if in_long_sessions:  # Then the index finds the rest much sooner.
+                page = self._query(f"SELECT max(seq), {query} GROUP BY session ORDER BY 1 DESC")
+            for _, session in page:
+                if session not in seen:
+                    seen.add(session)
+                    if self.has_session(session):  # Not so if the column has been mangled.
+                        yield session
+            if in_long_sessions:
+                return
 
     def unfinished(
         self, with_topic: bool = False, newest: bool = False, owner: str | None = None

@@ -118,7 +118,8 @@ def hooks(rounds):
                     "error": f"Exit code 1\n{number} failed in 0.31s ({name})",
                 }
                 data, started = json.dumps(payload).encode(), time.perf_counter()
-                subprocess.run([sys.executable, *arguments], input=data, env=env, check=True)
+                command = [sys.executable, *arguments]
+                subprocess.run(command, input=data, env=env, check=True, stdout=subprocess.DEVNULL)
                 times[name].append((time.perf_counter() - started) * 1000)
         after = db.execute("SELECT count(*) FROM events").fetchone()[0]
     assert after - before == rounds * (len(commands) - 1), "a hook skipped its work"

@@ -331,3 +331,11 @@ def test_a_topic_leads_to_its_newest_session(home):
 def test_a_file_that_is_no_ledger_gets_one_line():
     [problem] = verify_file(__file__)["problems"]
     assert "is this a ledger" in problem["message"]
+
+
+def test_sessions_are_listed_by_last_use_however_long_they_are(home):
+    with closing(Ledger(store(home))) as ledger:
+        with ledger.writing():
+            for session in ["b", "c", "b", None, *["long", "a"] * 600]:
+                ledger.append(session, "add", {})
+        assert list(ledger.sessions()) == ["a", "long", "b", "c"]
