@@ -35,17 +35,17 @@ def with_approval(ledger: Ledger, call: Call, by: str) -> Call:
     # Either of these may refuse the call, approved or not.
     rule_asks = approval_rule_asks(call)
     reason = machine.reason_to_ask(ledger, call.action, call.inputs)
-    for request in session.live_requests:
-        if is_requested(request, call):  # It is the same work, even without its key.
-            call = call._replace(key_hash=call.key_hash or read_key_hash(request))
+    own_requests = [request for request in session.live_requests if is_requested(request, call)]
+    for request in own_requests:  # It is the same work, even without its key.
+        call = call._replace(key_hash=call.key_hash or read_key_hash(request))
     for request, _ in session.approved:
-        if is_requested(request, call):  # What runs is what the person was shown.
+        if request in own_requests:  # What runs is what the person was shown.
             return call._replace(approval=request["seq"], inputs=inputs_as_sent(request))
     if not (rule_asks or reason):
         return call._replace(exempt=call.action in machine.approvals)
     if not reason and (seq := covering_request(machine, ledger, call.action, call.inputs, by)):
         return call._replace(approval=seq, lasting=True)
-    if session.waiting and is_requested(session.waiting, call):
+    if session.waiting and session.waiting in own_requests:
         raise awaiting_approval(session.waiting)
     return call._replace(waits=True, asked_because=reason)
 
@@ -129,8 +129,9 @@ def lasting_approvals(machine: Machine, ledger: Ledger) -> Iterator[Decision]:
         if "covers_until" not in answer or "fault" in answer:
             continue
         request = ledger.entry(answer["approval"])
-        is_whole = request and not {"fault", "erased_by"} & request.keys()
-        if request and is_whole and not has_passed(cover_end(machine, answer)):
+        if not request or "fault" in request or "erased_by" in request:
+            continue
+        if not has_passed(cover_end(machine, answer)):
             yield Decision(request, answer)
 
 
