@@ -203,6 +203,10 @@ class Tally:
         requests = [self.waiting, *(decision.request for decision in self.approved)]
         return [request for request in requests if request]
 
+    @property
+    def is_over(self) -> bool:
+        return self.status in ("finished", "closed", "erased")
+
     def summary(self) -> dict[str, Any]:
         return {
             "session": self.session_id,
@@ -338,10 +342,6 @@ class Session(Tally):
     @property
     def position_seq(self) -> int:
         return self.last_step["seq"] if self.last_step else 0
-
-    @property
-    def is_over(self) -> bool:
-        return self.status in ("finished", "closed", "erased")
 
     def kind_of_action(self, entry: Entry) -> str | None:
         """The kind that an entry's action has today, or None if that action is gone."""

@@ -15,7 +15,7 @@ from datetime import datetime, timedelta
 from dict_machine.commands.launch import answers_yes, has_terminal
 from dict_machine.commands.options import SESSION_HELP, Family, flag, option
 from dict_machine.serving.describe import Agent
-from dict_machine.session import summarize
+from dict_machine.session import tally_of
 from ledger import CommandError, Entry, Ledger, Options, say, trusted, with_progress
 
 ERASE_COMMANDS = Family()
@@ -196,7 +196,7 @@ def erase_work(
 
 
 def has_ended(ledger: Ledger, session: str) -> bool:
-    return summarize(ledger.history(session))["status"] in ("finished", "closed", "erased")
+    return tally_of(ledger.history(session)).is_over
 
 
 def check_erasable_alone(ledger: Ledger, place: str) -> None:
